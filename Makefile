@@ -1,0 +1,36 @@
+PYTHON ?= python3
+# Where the tools are. On a host that has them already: make test-gpu RUN="python3 -m"
+RUN ?= .venv/bin/python -m
+INSTALLED := $(if $(findstring .venv/,$(RUN)),.venv/installed)
+
+.PHONY: install demo test lint test-gpu test-multi-gpu test-install bench
+
+install: $(INSTALLED)
+
+.venv/installed: pyproject.toml constraints.txt
+	test -x .venv/bin/python || $(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --constraint constraints.txt --editable '.[engine,bench,dev]'
+	touch $@
+
+demo: install
+	$(RUN) disagg demo
+
+test: install
+	$(RUN) pytest
+
+lint: install
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+
+test-gpu: install
+	$(RUN) pytest --device cuda -m gpu $(PYTEST_FLAGS)
+
+test-multi-gpu: install
+	$(RUN) pytest --multi-gpu --dtype bfloat16 -rs -m workers $(PYTEST_FLAGS)
+
+test-install: install
+	$(RUN) pytest -m install
+
+bench: install
+	$(RUN) disagg bench transfer
