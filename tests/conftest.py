@@ -1,0 +1,57 @@
+import functools
+import os
+
+import pytest
+
+os.environ.setdefault("UCX_NET_DEVICES", "lo")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", choices=["cpu", "cuda"], help="where pools and models live")
+    parser.addoption("--multi-gpu", action="store_true", help="give each rank a GPU, so that workers use NCCL")
+    parser.addoption("--dtype", default="float32", choices=["float32", "bfloat16"], help="what workers compute in")
+
+
+def pytest_configure(config):
+    import torch
+
+    # The reference models are tiny, and OpenMP's idle threads would spin beside the ranks.
+    torch.set_num_threads(1)
+    gpus = (
+        torch.cuda.device_count() if config.getoption("--multi-gpu") or config.getoption("--device") == "cuda" else None
+    )
+    if gpus is None:
+        os.environ["TRITON_INTERPRET"] = "1"
+    if config.getoption("--multi-gpu") and gpus < 4:
+        raise pytest.UsageError(f"the multi-GPU tests need a GPU for each rank, so at least 4; this host has {gpus}")
+    if gpus == 0:
+        raise pytest.UsageError("the GPU tests need a GPU and a CUDA build of PyTorch; this host shows none")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    import torch
+
+    gpu = request.config.getoption("--device") == "cuda" or request.config.getoption("--multi-gpu")
+    return torch.device("cuda", 0) if gpu else torch.device("cpu")
+
+
+@pytest.fixture(params=["ucx", "direct"])
+def route(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def no_swallowed_errors(caplog):
+    """The transceiver's threads log what they cannot raise."""
+    yield
+    assert not [record for record in caplog.get_records("call") if record.exc_info]
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Gives the folder of a family's seeded checkpoint."""
+    from tests import checkpoints
+
+    return functools.cache(lambda name: checkpoints.save(checkpoints.CONFIGS[name], tmp_path_factory.mktemp("model")))

@@ -1,0 +1,99 @@
+"""Real senders and receivers, with their sockets and UCX workers, all in the test's process."""
+
+import random
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+import torch
+
+from tests.caches import Holder, hybrid, paged_memory, unsharded
+from transceiver.layout import Layout
+from transceiver.receiver import Receiver
+from transceiver.sender import Sender
+from transceiver.transfer import Settings
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.002)
+
+
+@dataclass
+class Request:
+    key: str
+    tokens: int
+    whole: dict
+    offers: list = ()
+    sources: list = ()
+    incoming: list = ()
+    tables: list = ()
+
+
+class Rig(ExitStack):
+    def __init__(self, route, spec=None, source="tp=2", destination="pp=2", tokens=40, seed=0, **options):
+        super().__init__()
+        self.spec, self.tokens, self.rng = spec or hybrid(), tokens, random.Random(seed)
+        self.device = options.pop("device", torch.device("cpu"))
+        self.memory = {"kind": options.pop("kind", paged_memory), "requests": options.pop("requests", 2)}
+        receiving = options.pop("receiving", {})
+        self.settings = Settings(route, **{"buffer_bytes": 4096, "timeout": 20} | options)
+        self.sources, self.senders = self.worker(Sender, source, self.settings)
+        self.destinations, self.receivers = self.worker(Receiver, destination, replace(self.settings, **receiving))
+        self.address = self.senders[0].address
+
+    def worker(self, kind, layout, settings, spec=None):
+        layout, holders, ranks = Layout.parse(str(layout)), [], []
+        for rank in range(layout.ranks):
+            holders.append(
+                Holder.make(spec or self.spec, layout, rank, self.tokens, self.rng, self.device, **self.memory)
+            )
+            ranks.append(self.enter_context(kind(holders[-1].memory, settings, ranks[0].address if ranks else None)))
+        return holders, ranks
+
+    def request(self, key="a", tokens=None):
+        tokens = tokens or self.tokens
+        return Request(key, tokens, unsharded(self.spec, tokens, self.rng.randrange(2**32)))
+
+    def offer(self, request, seal=True, write=True):
+        request.sources = [holder.reserve(request.tokens) for holder in self.sources]
+        request.offers = []
+        for holder, sender, tables in zip(self.sources, self.senders, request.sources, strict=True):
+            if write:
+                holder.write(request.whole, tables)
+            request.offers.append(sender.offer(request.key, request.tokens, tables))
+            if seal:
+                request.offers[-1].seal(b"note of " + request.key.encode())
+        return request
+
+    def expect(self, request):
+        request.incoming = [receiver.expect(self.address, request.key, request.tokens) for receiver in self.receivers]
+        return request
+
+    def receive(self, request, have=0):
+        request.tables = [holder.reserve(request.tokens) for holder in self.destinations]
+        for incoming, tables in zip(request.incoming, request.tables, strict=True):
+            incoming.receive(tables, have)
+        return request
+
+    def start(self, key="a", tokens=None, **options):
+        return self.receive(self.expect(self.offer(self.request(key, tokens), **options)))
+
+    def check(self, request, have=0):
+        for transfer in (*request.incoming, *request.offers):
+            transfer.wait()
+        assert request.incoming[0].note == b"note of " + request.key.encode()
+        for holder, tables in zip(self.destinations, request.tables, strict=True):
+            holder.check(request.whole, tables, have)
+
+    def check_alone(self, request):
+        """As `check`, and nothing else in any pool was written."""
+        self.check(request)
+        for holder in self.destinations:
+            assert holder.written_bytes() == holder.expected_bytes(request.whole)
+
+    def idle(self):
+        ranks = (*self.senders, *self.receivers)
+        return not any(list(rank._transfers()) or (rank.buffer and rank.buffer.used_bytes) for rank in ranks)

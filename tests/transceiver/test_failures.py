@@ -1,0 +1,238 @@
+"""Cancels, deadlines, handshakes and bad messages."""
+
+import dataclasses
+import os
+import threading
+import time
+
+import msgpack
+import pytest
+import torch
+import zmq
+
+from disagg.geometry.kinds import Dtypes
+from tests.caches import POISON, hybrid
+from tests.transceiver.rig import Rig, eventually
+from transceiver import messages, sharing
+from transceiver.copy import cpu
+from transceiver.errors import Cancelled, Incompatible, LeaseLost, SetupError, TimedOut, TransferError
+from transceiver.receiver import Receiver
+
+
+def all_fail(transfers, kind, match=None):
+    for transfer in transfers:
+        with pytest.raises(kind, match=match):
+            transfer.wait()
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Holds every copy that has bytes until `gate.open` is set."""
+    real, gate = cpu.run, threading.Event()
+    gate.open = threading.Event()
+
+    def run(copy):
+        if copy.span.stop:
+            gate.set()
+            assert gate.open.wait(20)
+        real(copy)
+
+    monkeypatch.setattr(cpu, "run", run)
+    return gate
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("side", ["offers", "incoming"])
+def test_a_cancel_on_any_rank_ends_the_transfer_on_all(route, side, rank):
+    with Rig(route) as rig:
+        doomed = rig.start("doomed", seal=False)
+        eventually(lambda: all(incoming.offered for incoming in doomed.incoming))
+        for offer in doomed.offers:
+            offer.advance(tokens=30)
+        getattr(doomed, side)[rank].close()
+        # A copy that is under way may notice the lease before the news arrives.
+        all_fail([*doomed.offers, *doomed.incoming], (Cancelled, LeaseLost))
+        rig.check(rig.start("next"))
+        eventually(rig.idle)
+
+
+def test_an_offer_that_has_ended_is_refused_at_once(route):
+    with Rig(route, timeout=1000) as rig:
+        request = rig.offer(rig.request())
+        request.offers[1].close()
+        all_fail(rig.expect(request).incoming, Cancelled)
+
+
+def test_each_side_times_out_alone(route):
+    with Rig(route) as rig:
+        for receiver in rig.receivers:
+            receiver.connect(rig.address)
+        for rank in (*rig.senders, *rig.receivers):
+            rank.settings = dataclasses.replace(rank.settings, timeout=0.3)
+        all_fail(rig.offer(rig.request("uncollected")).offers, TimedOut, "no progress for 0.3 s")
+        all_fail(rig.expect(rig.request("never offered")).incoming, TimedOut)
+        eventually(rig.idle)
+
+
+def test_a_sender_that_never_answers_times_out(route):
+    with Rig(route, timeout=0.3) as rig, zmq.Context() as context, context.socket(zmq.ROUTER) as silent:
+        address = f"127.0.0.1:{silent.bind_to_random_port('tcp://127.0.0.1')}"
+        with pytest.raises(TimedOut, match="no handshake"):
+            rig.receivers[0].connect(address)
+
+
+def test_blocks_reused_during_the_read_are_never_committed(route, gate):
+    with Rig(route, source="tp=1", destination="tp=1") as rig:
+        request = rig.start()
+        assert gate.wait(20)
+        # The receiver is not told, as if the message were slow. Only the lease can save it.
+        (reader,) = request.offers[0].readers.values()
+        reader.send = lambda message: None
+        request.offers[0].close()
+        rig.sources[0].memory.arenas[0].fill_(7)
+        request.incoming[0]._settings = dataclasses.replace(rig.settings, timeout=0.5)
+        request.incoming[0].touch()
+        gate.open.set()
+        all_fail(request.incoming, LeaseLost if route == "direct" else TimedOut)
+
+
+def test_a_cancel_waits_for_the_copy_that_is_writing_the_pool(gate):
+    with Rig("direct", source="tp=1", destination="tp=1") as rig:
+        (incoming,) = rig.start().incoming
+        assert gate.wait(20)
+        closing = threading.Thread(target=incoming.close)
+        closing.start()
+        time.sleep(0.1)
+        assert closing.is_alive() and not incoming.done
+        gate.open.set()
+        closing.join()
+        all_fail([incoming], Cancelled)
+
+
+def test_a_state_at_another_token_is_refused(route):
+    with Rig(route) as rig:
+        request = rig.offer(rig.request())
+        request.tokens -= 1
+        all_fail(rig.expect(request).incoming, TransferError, "at token 40, and the receiver expects 39")
+        assert not any(holder.written_bytes() for holder in rig.destinations)
+
+
+def test_a_key_names_one_transfer_for_one_receiver(route):
+    with Rig(route) as rig:
+        request = rig.start(seal=False)
+        with pytest.raises(SetupError, match="has been used"):
+            rig.senders[0].offer("a", 40, request.sources[0])
+        with pytest.raises(SetupError, match="has been used"):
+            rig.receivers[0].expect(rig.address, "a", 40)
+        eventually(lambda: request.incoming[0].offered)
+        _, (rival,) = rig.worker(Receiver, "tp=1", rig.settings)
+        all_fail([rival.expect(rig.address, "a", 40)], TransferError, "another receiver")
+        for offer in request.offers:
+            offer.seal(b"note of a")
+        rig.check(request)
+
+
+def test_a_follower_may_expect_long_before_or_after_its_leader(route):
+    with Rig(route) as rig:
+        for key, order in (("a", [0, 1]), ("b", [1, 0])):
+            request = rig.offer(rig.request(key))
+            request.incoming = [None, None]
+            for rank in order:
+                request.incoming[rank] = rig.receivers[rank].expect(rig.address, key, request.tokens)
+                time.sleep(0.2)
+            rig.check(rig.receive(request))
+
+
+@pytest.mark.parametrize(
+    ("spec", "identity", "field"),
+    [
+        (hybrid(), {"weights": "other"}, "weights differs: same at the sender, other at the receiver"),
+        (hybrid("AMMM-MA"), {}, r"attention.layers differs: \[1, 6\] at the sender, \[0, 6\]"),
+        (hybrid(dtypes=Dtypes(kv="float16")), {}, "attention.k.dtype differs: bfloat16 at the sender, float16"),
+        (hybrid(groups=1), {}, "Mamba.conv_b.shape differs"),
+    ],
+)
+def test_the_handshake_names_the_field_that_differs(route, spec, identity, field):
+    with Rig(route, identity={"weights": "same"}) as rig:
+        rig.offer(rig.request())
+        settings = dataclasses.replace(rig.settings, identity={"weights": "same"} | identity)
+        (holder,), (receiver,) = rig.worker(Receiver, "tp=1", settings, spec)
+        incoming = receiver.expect(rig.address, "a", 40)
+        incoming.receive(holder.reserve(40))
+        all_fail([incoming], Incompatible, field)
+        assert not holder.written_bytes()
+
+
+def test_a_sender_of_another_version_is_named():
+    with Rig("direct") as rig, zmq.Context() as context, context.socket(zmq.ROUTER) as future:
+        address = f"127.0.0.1:{future.bind_to_random_port('tcp://127.0.0.1')}"
+        incoming = rig.receivers[0].expect(address, "a", 40)
+        future.send_multipart([future.recv_multipart()[0], msgpack.packb([99, "whatever comes next"])])
+        all_fail([incoming], Incompatible, "protocol version differs: 1 here, 99 at the peer")
+
+
+def test_bad_messages_are_counted_and_service_goes_on(route):
+    hello = messages.CODEC.encode(messages.Hello({}, hybrid_layout := messages.Layout(), 0))
+    junk = [b"", b"\xc1", hello[:-1], hello, msgpack.packb([1, "Want", [5, b""]]), msgpack.packb([2, "Hello", []])]
+    junk += [msgpack.packb([1, "Hello", [{}, [0, 1, []], 0]]), b"\x91" * 5000]
+    junk += [messages.CODEC.encode(messages.Join({}, hybrid_layout, 1, "elsewhere:1"))]
+    with Rig(route) as rig, zmq.Context() as context, context.socket(zmq.DEALER) as stranger:
+        stranger.connect(f"tcp://{rig.address}")
+        for data in junk:
+            stranger.send(data)
+        eventually(lambda: rig.senders[0].control.rejected == len(junk))
+        rig.check(rig.start())
+
+
+def test_a_page_out_of_range_is_refused_on_either_side():
+    with Rig("direct", source="tp=1", destination="tp=1") as rig:
+        with pytest.raises(SetupError, match="names a page outside"):
+            rig.senders[0].offer("mine", 1, [[10**6], [0] * 99])
+        request = rig.offer(rig.request())
+        request.offers[0].tables[0][0] = 10**6
+        all_fail(rig.receive(rig.expect(request)).incoming, TransferError, "offer is invalid")
+        assert bool((rig.destinations[0].memory.arenas[0] == POISON).all())
+
+
+def test_a_sender_that_closes_fails_its_transfers(route):
+    with Rig(route, timeout=1000) as rig:
+        request = rig.start(seal=False)
+        eventually(lambda: request.incoming[0].offered)
+        rig.senders[1].close()
+        all_fail(request.incoming, Cancelled)
+
+
+def test_auto_maps_where_it_can_and_falls_back_where_it_cannot(monkeypatch):
+    with Rig("auto") as rig:
+        assert rig.receivers[0].connect(rig.address) == {0: "direct", 1: "direct"}
+    monkeypatch.setattr(os, "getpid", os.getppid)
+    with Rig("auto") as rig:
+        assert rig.receivers[0].connect(rig.address) == {0: "ucx", 1: "ucx"}
+        rig.check(rig.start())
+    with Rig("direct") as rig, pytest.raises(Incompatible, match="allow the UCX route"):
+        rig.receivers[0].connect(rig.address)
+
+
+def test_shared_memory_is_private_and_has_no_name():
+    memory = sharing.allocate(4096, torch.device("cpu"))
+    status = os.fstat(sharing.export(memory).host.descriptor)
+    assert (status.st_mode & 0o777, status.st_nlink) == (0o600, 0)
+
+
+@pytest.mark.parametrize("commit_first", [False, True])
+def test_a_follower_that_cancels_after_landing_still_agrees_with_rank_0(route, commit_first):
+    with Rig(route, source="pp=2", destination="pp=2") as rig:
+        request = rig.start(seal=False)
+        leader, follower = request.incoming
+        request.offers[1].seal(b"note of a")
+        eventually(lambda: follower._landed)
+        if commit_first:
+            # The follower's loop is held, so the verdict is still unread when it cancels.
+            with rig.receivers[1].loop.lock:
+                request.offers[0].seal(b"note of a")
+                leader.wait()
+                follower.fail(Cancelled("too late"))
+            rig.check(request)
+        else:
+            follower.close()
+            all_fail([leader, follower, *request.offers], Cancelled)

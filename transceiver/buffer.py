@@ -1,0 +1,95 @@
+"""The transfer buffer: one allocation, lent out a slot at a time."""
+
+import mmap
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+
+from transceiver.copy.jobs import ALIGN
+from transceiver.errors import SetupError
+
+DEFAULT_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
+# Host chunks stay in the processor's cache between their copies. GPU chunks are large, as each costs a launch.
+CHUNK_BYTES = {"cpu": 4 << 20, "cuda": 128 << 20}
+MIN_BYTES = 4 * ALIGN
+_UNITS = 256
+
+
+class Slot:
+    """A part of the buffer, owned by one chunk until `release`."""
+
+    def __init__(self, buffer: "TransferBuffer", offset: int, size: int, units: int) -> None:
+        self._buffer, self._units = buffer, units
+        self.address, self.size = buffer.address + offset, size
+
+    def release(self) -> None:
+        units, self._units = self._units, 0
+        self._buffer._give_back(units)
+
+
+class TransferBuffer:
+    """Slots go to waiters strictly in turn. A transfer asks for one at a time, so concurrent transfers alternate.
+
+    No slot takes more than a third of the buffer, so chunks are packed and unpacked while others are on the wire.
+    """
+
+    def __init__(self, device: torch.device, cap: int | None = None) -> None:
+        cap = DEFAULT_BYTES[device.type] if cap is None else cap
+        if cap < MIN_BYTES:
+            raise SetupError(f"a transfer buffer of {cap} bytes is too small; give it at least {MIN_BYTES}")
+        self._unit = -(-cap // (_UNITS * ALIGN)) * ALIGN
+        self._units = cap // self._unit
+        self.chunk_bytes = min(self._units // 3 * self._unit, CHUNK_BYTES[device.type])
+        self.data = _allocate(self._units * self._unit, device)
+        self.address = self.data.data_ptr()
+        self._lent = 0
+        """A bit for each unit."""
+        self._waiting: deque[tuple[int, Callable[[Slot], None]]] = deque()
+        self._granting = False
+
+    @property
+    def used_bytes(self) -> int:
+        return self._lent.bit_count() * self._unit
+
+    def request(self, size: int, granted: Callable[[Slot], None]) -> None:
+        """The slot has that size, or `chunk_bytes` if that is less."""
+        self._waiting.append((max(1, min(size, self.chunk_bytes)), granted))
+        self._grant()
+
+    def _give_back(self, units: int) -> None:
+        self._lent &= ~units
+        self._grant()
+
+    def _grant(self) -> None:
+        # A waiter may request or release again; this loop serves that, so the stack stays flat.
+        if self._granting:
+            return
+        self._granting = True
+        try:
+            while self._waiting and (slot := self._take(self._waiting[0][0])):
+                self._waiting.popleft()[1](slot)
+        finally:
+            self._granting = False
+
+    def _take(self, size: int) -> Slot | None:
+        """The first run of free units that is long enough."""
+        count, first = -(-size // self._unit), 0
+        while first + count <= self._units:
+            units = (1 << count) - 1 << first
+            if not units & self._lent:
+                self._lent |= units
+                return Slot(self, first * self._unit, size, units)
+            first = (units & self._lent).bit_length()
+        return None
+
+
+def _allocate(size: int, device: torch.device) -> torch.Tensor:
+    if device.type == "cuda":
+        return torch.zeros(size, dtype=torch.uint8, device=device)
+    # Between processes UCX copies through the kernel, which pins each page first. Huge pages make that cheap.
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8).zero_()

@@ -1,0 +1,106 @@
+"""What a cache holds, as data in global coordinates: no rank, layout or address appears here."""
+
+from dataclasses import dataclass
+from math import prod
+
+from transceiver.errors import SetupError
+
+ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
+
+
+@dataclass(frozen=True)
+class Component:
+    """One tensor of a layer: `units` slices of `shape`, sharded by unit.
+
+    A unit is a head, or a group of heads that share it (a KV head, a Mamba2 group).
+    """
+
+    name: str
+    dtype: str
+    units: int
+    shape: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        if self.dtype not in ITEM_BYTES:
+            raise SetupError(f"{self.name} has the unknown dtype {self.dtype!r}; use one of {', '.join(ITEM_BYTES)}")
+        if not 1 <= len(self.shape) <= 2 or min(self.units, *self.shape) < 1:
+            raise SetupError(f"{self.name} needs at least one unit and one or two axes, each of size 1 or more")
+
+    @property
+    def item_bytes(self) -> int:
+        return ITEM_BYTES[self.dtype]
+
+    @property
+    def unit_bytes(self) -> int:
+        return prod(self.shape) * self.item_bytes
+
+
+@dataclass(frozen=True)
+class Group:
+    """Like layers, which share a block table. They hold their components once per token, or once per request."""
+
+    name: str
+    layers: tuple[int, ...]
+    heads: int
+    per_token: bool
+    components: tuple[Component, ...]
+    window: int = 0
+    """If set, only that many of the last tokens are kept. Table entries for earlier blocks are never used."""
+
+    def __post_init__(self) -> None:
+        if self.window < 0 or (self.window and not self.per_token):
+            raise SetupError(f"the {self.name} group cannot have a window of {self.window} tokens")
+        for component in self.components:
+            if self.heads < 1 or self.heads % component.units:
+                raise SetupError(
+                    f"{self.heads} {self.name} heads cannot be shared evenly among the {component.units} "
+                    f"heads or groups of {component.name}"
+                )
+
+    def first_token(self, tokens: int) -> int:
+        """The first one that a request of that length still holds."""
+        return max(0, tokens - self.window) if self.window else 0
+
+    def count(self, tokens: int, have: int = 0) -> int:
+        """How many times a request holds the components, apart from its first `have` tokens."""
+        return tokens - max(have, self.first_token(tokens)) if self.per_token else 1
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes for one token, or for one request."""
+        return len(self.layers) * sum(c.units * c.unit_bytes for c in self.components)
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """A whole model's cache. A layer may be in several groups, or in none."""
+
+    layers: int
+    groups: tuple[Group, ...]
+
+    def __post_init__(self) -> None:
+        for group in self.groups:
+            if list(group.layers) != sorted({layer for layer in group.layers if 0 <= layer < self.layers}):
+                raise SetupError(f"the {group.name} layers must be distinct, ascending and below {self.layers}")
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return sum(group.nbytes for group in self.groups if group.per_token)
+
+    @property
+    def state_bytes(self) -> int:
+        return sum(group.nbytes for group in self.groups if not group.per_token)
+
+    def fields(self) -> dict[str, str]:
+        """Every fact by name, so that a handshake can say which one differs."""
+        facts: dict[str, object] = {"layers": self.layers, "groups": [group.name for group in self.groups]}
+        for group in self.groups:
+            facts[f"{group.name}.layers"] = list(group.layers)
+            facts[f"{group.name}.heads"] = group.heads
+            facts[f"{group.name}.per_token"] = group.per_token
+            facts[f"{group.name}.window"] = group.window
+            facts[f"{group.name}.components"] = [component.name for component in group.components]
+            for component in group.components:
+                facts[f"{group.name}.{component.name}.dtype"] = component.dtype
+                facts[f"{group.name}.{component.name}.shape"] = [component.units, *component.shape]
+        return {name: str(value) for name, value in facts.items()}

@@ -1,0 +1,63 @@
+"""msgpack for dataclasses. Decoding checks every value against its annotation, and builds nothing else."""
+
+import dataclasses
+import types
+import typing
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import msgpack
+
+from transceiver.errors import Incompatible, ProtocolError
+
+Reader = Callable[[Any], Any]
+
+
+class Codec:
+    """Encodes a message as [version, class name, fields]. The version comes first in every release."""
+
+    def __init__(self, version: int, kinds: Any) -> None:
+        self._version = version
+        self._kinds = {kind.__name__: kind for kind in typing.get_args(kinds) or [kinds]}
+
+    def encode(self, message: Any) -> bytes:
+        return msgpack.packb([self._version, type(message).__name__, message], default=_fields)
+
+    def decode(self, data: bytes) -> Any:
+        try:
+            version, *rest = _expect(list, msgpack.unpackb(data))
+            if _expect(int, version) != self._version:
+                raise Incompatible(f"protocol version differs: {self._version} here, {version} at the peer")
+            name, fields = rest
+            return _reader(self._kinds[name])(fields)
+        except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
+            raise ProtocolError(f"malformed message ({repr(error)[:200]})") from error
+
+
+def _fields(message: Any) -> list[Any]:
+    return [getattr(message, name) for name in message.__dataclass_fields__]
+
+
+def _expect(kind: type, value: Any) -> Any:
+    if type(value) is not kind:
+        raise TypeError(f"expected {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
+@cache
+def _reader(kind: Any) -> Reader:
+    origin, parameters = typing.get_origin(kind), typing.get_args(kind)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        fields = [_reader(hint) for hint in typing.get_type_hints(kind).values()]
+        return lambda value: kind(*[read(item) for read, item in zip(fields, _expect(list, value), strict=True)])
+    if origin in (types.UnionType, typing.Union):
+        present = _reader(parameters[0])
+        return lambda value: None if value is None else present(value)
+    if origin is tuple:
+        element = _reader(parameters[0])
+        return lambda value: tuple(map(element, _expect(list, value)))
+    if origin is dict:
+        key, item = map(_reader, parameters)
+        return lambda value: {key(k): item(v) for k, v in _expect(dict, value).items()}
+    return lambda value: _expect(kind, value)

@@ -1,0 +1,150 @@
+"""A receiving rank's links to one sending worker: the handshake, and the choice of a route for each sending rank."""
+
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from transceiver import messages as m
+from transceiver.control import Channel
+from transceiver.copy.jobs import Jobs
+from transceiver.errors import Incompatible, ProtocolError, SetupError, TimedOut, TransferError
+from transceiver.incoming import Incoming
+from transceiver.layout import Shard
+from transceiver.plan import Piece, Volume, plan
+from transceiver.rank import Rank
+from transceiver.routes.direct import Direct
+from transceiver.routes.inflow import Route
+from transceiver.routes.unpacker import Unpacker
+from transceiver.sharing import Unmappable
+
+
+class Link:
+    """To one sending rank."""
+
+    def __init__(self, rank: int, number: int, dial: Callable[["Link"], Channel]) -> None:
+        self.rank, self.number = rank, number
+        self.route: Route | None = None
+        self.welcomed = self.ready = False
+        self.volume: Callable[[int, int], tuple[int, int]] = lambda tokens, have: (0, 0)
+        self.channel = dial(self)
+
+    def send(self, message: m.Message) -> None:
+        self.channel.send(message)
+
+
+class Connection:
+    """Rank 0 links to every sending rank, so that each learns the outcome. Other ranks link to their own sources."""
+
+    def __init__(self, owner: Rank, address: str, numbers: Iterator[int], closed: Callable[[], None]) -> None:
+        self.error: TransferError | None = None
+        self.settled = threading.Event()
+        """Set once it is ready or has failed."""
+        self.transfers: dict[str, Incoming] = {}
+        self.links: list[Link] = []
+        self._owner, self._address, self._numbers, self._on_close = owner, address, numbers, closed
+        self._deadline = owner.settings.clock() + owner.settings.timeout
+        self._sender: m.Welcome | None = None
+        self._dial(0, address)
+
+    def add(self, incoming: Incoming) -> None:
+        self.transfers[incoming.key] = incoming
+        if self.settled.is_set():
+            incoming.connected(self._sources())
+
+    def expire(self) -> None:
+        if not self.settled.is_set() and self._owner.settings.clock() > self._deadline:
+            self.close(
+                TimedOut(f"no handshake with the sender at {self._address} in {self._owner.settings.timeout:g} s")
+            )
+
+    def close(self, error: TransferError) -> None:
+        if self.error:
+            return
+        self.error = error
+        self._on_close()
+        for incoming in list(self.transfers.values()):
+            incoming.fail(error)
+        self._owner.loop.flush()
+        for link in self.links:
+            link.send(m.Goodbye())
+            self._owner.control.hang_up(link.channel)
+            if link.route:
+                link.route.close()
+        self.settled.set()
+
+    def _sources(self) -> list[Link]:
+        return [link for link in self.links if link.route or self._owner.shard.rank == 0]
+
+    def _dial(self, rank: int, address: str) -> None:
+        owner = self._owner
+        link = Link(rank, next(self._numbers), lambda link: owner.control.dial(address, partial(self._handle, link)))
+        self.links.append(link)
+        link.send(m.Hello(owner.facts, owner.shard.layout, owner.shard.rank))
+
+    def _handle(self, link: Link, channel: Channel, message: m.Message) -> None:
+        match message:
+            case m.Refused():
+                self.close(message.failure.error())
+            case m.Welcome() if not link.welcomed:
+                try:
+                    self._welcomed(link, message)
+                except Exception as error:  # A kernel may fail to compile, too. Nobody should wait for the deadline.
+                    self.close(Incompatible(f"no route to rank {link.rank} of the sender at {self._address}: {error}"))
+            case m.Warm() if isinstance(link.route, Unpacker):
+                link.route.on_warm(partial(self._warmed, link))
+            case m.Chunk() if isinstance(link.route, Unpacker):
+                incoming = self._find(link, message.key, message.id)
+                link.route.on_chunk(incoming.flows[link] if incoming else None, message)
+            case m.Ready() | m.Sent() | m.Revoked():
+                if incoming := self._find(link, message.key, message.id):
+                    incoming.handle(link, message)
+            case _:
+                raise ProtocolError(f"a sender sent an unexpected {type(message).__name__}")
+
+    def _find(self, link: Link, key: str, id: bytes) -> Incoming | None:
+        incoming = self.transfers.get(key)
+        return incoming if incoming and incoming.id == id and link in incoming.flows and not incoming.failing else None
+
+    def _welcomed(self, link: Link, welcome: m.Welcome) -> None:
+        shard = self._owner.shard
+        self._sender = self._sender or welcome
+        layout, addresses = self._sender.layout, self._sender.addresses
+        if (welcome.rank, welcome.layout, len(addresses)) != (link.rank, layout, layout.ranks):
+            raise SetupError(
+                f"rank {welcome.rank} of {welcome.layout} answered; give the address of the sender's rank 0"
+            )
+        link.welcomed = True
+        pairs = plan(shard.spec, layout, shard.layout)
+        if link.rank == 0:
+            for rank in range(1, layout.ranks):
+                if shard.rank == 0 or (rank, shard.rank) in pairs:
+                    self._dial(rank, addresses[rank])
+        if pieces := pairs.get((link.rank, shard.rank)):
+            link.volume = Volume(shard.spec, pieces)
+            link.route = self._choose(link, welcome, pieces)
+        if not isinstance(link.route, Unpacker):
+            self._warmed(link, None)
+
+    def _choose(self, link: Link, welcome: m.Welcome, pieces: tuple[Piece, ...]) -> Route:
+        """Try the mapping, and fall back to UCX."""
+        owner = self._owner
+        unmappable = Unmappable(welcome.unmappable)
+        if welcome.export and owner.settings.route != "ucx":
+            try:
+                source = Shard(owner.shard.spec, welcome.layout, link.rank)
+                return Direct(welcome.export, source, pieces, owner.memory, owner.lane)
+            except Unmappable as error:
+                unmappable = error
+        if not owner.ucx or not owner.buffer:
+            raise Unmappable(f"{unmappable}; allow the UCX route")
+        jobs = Jobs(pieces, None, owner.memory.placement)
+        return Unpacker(jobs, owner.lane, owner.buffer, owner.ucx, link.number, link.send)
+
+    def _warmed(self, link: Link, error: Exception | None) -> None:
+        if error:
+            return self.close(TransferError(f"UCX cannot reach the sender at {self._address}: {error}"))
+        link.ready = True
+        if not self.settled.is_set() and all(each.ready for each in self.links):
+            self.settled.set()
+            for incoming in list(self.transfers.values()):
+                incoming.connected(self._sources())

@@ -1,0 +1,92 @@
+"""Queues one copy on a GPU stream, in a single compiled call: its tasks and tables go up, then the kernel runs.
+
+Through PyTorch and Triton's launcher the same steps take several times as long as a small copy does.
+"""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from transceiver import native
+from transceiver.copy import jobs as j
+from transceiver.copy.jobs import Cut, Ints
+from transceiver.native import compiled
+
+# A queue is an array of these: the driver's functions, and the handles and the scratch memory that they work on.
+_FUNCTIONS = (
+    "cuCtxPushCurrent_v2",
+    "cuCtxPopCurrent_v2",
+    "cuMemcpyHtoDAsync_v2",
+    "cuLaunchKernel",
+    "cuEventRecord",
+    "cuStreamWaitEvent",
+    "cuEventQuery",
+)
+PUSH, POP, UPLOAD, LAUNCH, RECORD, WAIT, QUERY, CONTEXT, STREAM, SCRATCH, SCRATCH_BYTES = range(11)
+# A program is an array of these: a compiled kernel, and the jobs that it is for, on the device.
+FUNCTION, THREADS, SHARED_BYTES, JOBS, WIDTH, TILE = range(6)
+
+
+def queue(context: int, stream: int) -> Ints:
+    driver = ctypes.CDLL("libcuda.so.1")
+    return np.array([*(native.address_of(getattr(driver, name)) for name in _FUNCTIONS), context, stream, 0, 0])
+
+
+def program(kernel: Any, jobs: int, width: int, tile: int) -> Ints:
+    facts = kernel.metadata
+    # Triton adds scratch pointers after a kernel's own parameters. Ours uses none, so `start` passes zeros.
+    assert not facts.global_scratch_size and not facts.profile_scratch_size
+    return np.array([kernel.function, 32 * facts.num_warps, facts.shared, jobs, width, tile])
+
+
+@compiled()
+def lay_out(cut: Cut, width: int, tile: int) -> tuple[NDArray[np.int32], int, int]:
+    """The array that the kernel reads (tasks, the tile at which each ends, tables), and its tasks and tiles."""
+    tasks, tables = j.tasks_and_tables(cut)
+    ends, tiles = np.empty(len(tasks), np.int32), 0
+    for index, task in enumerate(tasks):
+        if task[j.STOP] >= 2**31 * width:
+            raise ValueError("one tensor of one layer has 2**31 words or more; send fewer tokens at a time")
+        tiles += -((task[j.START] - task[j.STOP]) // (tile * width))
+        ends[index] = tiles
+    return np.concatenate((tasks.ravel().view(np.int32), ends, tables)), len(tasks), tiles
+
+
+@compiled()
+def start(queue: Ints, program: Ints, cut: Cut, event: int) -> int:
+    """Returns the driver's status, or minus the scratch bytes that it needs. `event` marks the copy's end."""
+    array, tasks, tiles = lay_out(cut, program[WIDTH], program[TILE])
+    if array.nbytes > queue[SCRATCH_BYTES]:
+        return -array.nbytes
+    values = np.array([program[JOBS], queue[SCRATCH], tasks, 0, 0, 0])
+    parameters = np.arange(len(values)) * 8 + np.int64(values.ctypes.data)
+    shape = (max(tiles, 1), 1, 1, program[THREADS], 1, 1, program[SHARED_BYTES])
+    stream = queue[STREAM]
+
+    status = native.call(queue[PUSH], (queue[CONTEXT],))
+    # The driver has read pageable memory by the time that this returns.
+    status = status or native.call(queue[UPLOAD], (queue[SCRATCH], array.ctypes.data, array.nbytes, stream))
+    status = status or native.call(queue[LAUNCH], (program[FUNCTION], *shape, stream, parameters.ctypes.data, 0))
+    status = status or native.call(queue[RECORD], (event, stream))
+    native.call(queue[POP], (values.ctypes.data,))
+    _keep(array, values, parameters)
+    return status
+
+
+@compiled()
+def follow(queue: Ints, stream: int, event: int) -> int:
+    """Make the queue's stream wait for what another stream holds now."""
+    popped = np.empty(1, np.int64)
+    status = native.call(queue[PUSH], (queue[CONTEXT],))
+    status = status or native.call(queue[RECORD], (event, stream))
+    status = status or native.call(queue[WAIT], (queue[STREAM], event, 0))
+    native.call(queue[POP], (popped.ctypes.data,))
+    _keep(popped)
+    return status
+
+
+@compiled()
+def _keep(*arrays: Any) -> None:
+    """numba frees an array after its last use, and handing out its address does not count as one."""

@@ -1,0 +1,66 @@
+"""The few CUDA driver calls that PyTorch does not expose."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from transceiver.errors import TransceiverError
+
+
+class CudaError(TransceiverError):
+    pass
+
+
+def check(status: int, action: str) -> None:
+    if status:
+        raise CudaError(f"{action} failed with {driver.CUresult(status).name}")
+
+
+def call(function: Any, *arguments: Any) -> Any:
+    """Call the driver, raise on an error, and return the one result or the list of them."""
+    status, *results = function(*arguments)
+    check(status, function.__name__)
+    return results[0] if len(results) == 1 else results
+
+
+class _Context:
+    """Inside `with`, a device's primary context is current on the calling thread, whichever that is."""
+
+    def __init__(self, device: torch.device) -> None:
+        call(driver.cuInit, 0)
+        self._handle = call(driver.cuDevicePrimaryCtxRetain, call(driver.cuDeviceGet, device.index))
+
+    def __enter__(self) -> None:
+        call(driver.cuCtxPushCurrent, self._handle)
+
+    def __exit__(self, *_: object) -> None:
+        call(driver.cuCtxPopCurrent)
+
+
+@cache
+def context(device: torch.device) -> AbstractContextManager[None]:
+    return _Context(device) if device.type == "cuda" else nullcontext()
+
+
+def export(tensor: torch.Tensor) -> tuple[bytes, int]:
+    """The IPC handle of the allocation that holds a tensor, and the tensor's offset in it."""
+    with context(tensor.device):
+        base, _ = call(driver.cuMemGetAddressRange, tensor.data_ptr())
+        return bytes(call(driver.cuIpcGetMemHandle, base).reserved), tensor.data_ptr() - int(base)
+
+
+def attach(handle: bytes, device: torch.device) -> tuple[int, int]:
+    """Map another process's allocation; return its address and size."""
+    wrapped = driver.CUipcMemHandle()
+    wrapped.reserved = handle
+    with context(device):
+        address = call(driver.cuIpcOpenMemHandle, wrapped, driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+        return int(address), call(driver.cuMemGetAddressRange, address)[1]
+
+
+def detach(address: int, device: torch.device) -> None:
+    with context(device):
+        call(driver.cuIpcCloseMemHandle, address)

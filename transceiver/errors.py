@@ -1,0 +1,33 @@
+"""Every error that the transceiver raises on purpose. Each message is one line."""
+
+
+class TransceiverError(Exception):
+    pass
+
+
+class SetupError(TransceiverError, ValueError):
+    """The caller's description, layout, memory or settings cannot work."""
+
+
+class ProtocolError(TransceiverError):
+    """A peer sent something that the protocol does not allow."""
+
+
+class TransferError(TransceiverError):
+    """A transfer ended without a commit. Its destination blocks hold nothing usable."""
+
+
+class Incompatible(TransferError):
+    """The two sides differ in protocol, model or cache, or share no route."""
+
+
+class Cancelled(TransferError):
+    pass
+
+
+class TimedOut(TransferError):
+    pass
+
+
+class LeaseLost(TransferError):
+    """The sender took its blocks back before the receiver had read them."""

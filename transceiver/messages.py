@@ -1,0 +1,212 @@
+"""Every control message. A transfer is named by the caller's `key` and by an `id` that the receiver's rank 0 mints."""
+
+from dataclasses import dataclass
+
+from transceiver import errors
+from transceiver.codec import Codec
+from transceiver.copy.jobs import Mark
+from transceiver.layout import Layout
+from transceiver.lease import Lease
+from transceiver.memory import Region
+from transceiver.sharing import Handle
+
+VERSION = 1
+MAX_MESSAGE_BYTES = 16 << 20
+MAX_KEY_LENGTH = 256
+MAX_NOTE_BYTES = 1 << 20
+
+_ERRORS = {kind.__name__: kind for kind in (errors.Incompatible, errors.Cancelled, errors.TimedOut, errors.LeaseLost)}
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: str
+    reason: str
+
+    @classmethod
+    def of(cls, error: errors.TransferError) -> "Failure":
+        return cls(type(error).__name__, str(error))
+
+    def error(self) -> errors.TransferError:
+        return _ERRORS.get(self.kind, errors.TransferError)(self.reason)
+
+
+# The handshake, between a receiving rank and a sending rank.
+
+
+@dataclass(frozen=True)
+class Hello:
+    facts: dict[str, str]
+    layout: Layout
+    rank: int
+
+
+@dataclass(frozen=True)
+class Export:
+    """What the direct route needs to read a sender's memory."""
+
+    arenas: tuple[Handle, ...]
+    regions: tuple[Region, ...]
+    leases: Handle
+
+
+@dataclass(frozen=True)
+class Welcome:
+    layout: Layout
+    rank: int
+    addresses: tuple[str, ...]
+    """Of all the sender's ranks; only rank 0 knows them."""
+    export: Export | None
+    unmappable: str
+    """Why there is no export."""
+
+
+@dataclass(frozen=True)
+class Refused:
+    """The link is over, with every transfer on it."""
+
+    failure: Failure
+
+
+@dataclass(frozen=True)
+class OpenUcx:
+    address: bytes
+    first_tag: int
+    chunk_bytes: int
+
+
+@dataclass(frozen=True)
+class Warm:
+    """Announces a UCX message with no meaning, which sets the connection up."""
+
+
+@dataclass(frozen=True)
+class Goodbye:
+    pass
+
+
+# One transfer, from the receiver.
+
+
+@dataclass(frozen=True)
+class Want:
+    key: str
+    id: bytes
+
+
+@dataclass(frozen=True)
+class Ask:
+    """Send over UCX all but the KV of the first `have` tokens."""
+
+    key: str
+    id: bytes
+    have: int
+
+
+@dataclass(frozen=True)
+class Close:
+    """The receiving worker has committed, or has given up. Either way it reads no more."""
+
+    key: str
+    id: bytes
+    failure: Failure | None
+
+
+# One transfer, from the sender.
+
+
+@dataclass(frozen=True)
+class Ready:
+    key: str
+    id: bytes
+    mark: Mark
+    note: bytes | None
+    """Set once the sender has sealed the offer."""
+
+
+@dataclass(frozen=True)
+class Offer(Ready):
+    tokens: int
+    """The request's length, which is also the position at which its state is valid."""
+    tables: tuple[bytes, ...]
+    lease: Lease
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The link's next UCX message holds these bytes of the step that ends at `until`."""
+
+    key: str
+    id: bytes
+    until: Mark
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Sent:
+    """Every chunk has left its slot, and the lease held throughout."""
+
+    key: str
+    id: bytes
+
+
+@dataclass(frozen=True)
+class Revoked:
+    key: str
+    id: bytes
+    failure: Failure
+
+
+# Among the ranks of one worker.
+
+
+@dataclass(frozen=True)
+class Join:
+    facts: dict[str, str]
+    layout: Layout
+    rank: int
+    address: str
+
+
+@dataclass(frozen=True)
+class Begin:
+    key: str
+    id: bytes
+
+
+@dataclass(frozen=True)
+class Flow:
+    """What one rank sent to another."""
+
+    source: int
+    destination: int
+    route: str
+    kv_bytes: int
+    state_bytes: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """A rank's own outcome. `seconds` is how long it had bytes on the move."""
+
+    key: str
+    id: bytes
+    failure: Failure | None
+    flows: tuple[Flow, ...] = ()
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    key: str
+    id: bytes
+    failure: Failure | None
+
+
+Message = (
+    (Hello | Welcome | Refused | OpenUcx | Warm | Goodbye)
+    | (Want | Ask | Close | Ready | Offer | Chunk | Sent | Revoked)
+    | (Join | Begin | Report | Verdict)
+)
+CODEC = Codec(VERSION, Message)

@@ -1,0 +1,96 @@
+"""The sender's end of one transfer, on one rank."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from threading import RLock
+
+from transceiver.copy.jobs import Mark
+from transceiver.errors import Cancelled, LeaseLost, SetupError, TransferError
+from transceiver.lease import Lease
+from transceiver.memory import Tables
+from transceiver.messages import MAX_NOTE_BYTES, Failure, Message, Offer, Ready, Revoked
+from transceiver.transfer import Settings, Transfer
+
+
+@dataclass
+class Reader:
+    """A receiving rank that has been sent the offer. `advanced` lets its route go on."""
+
+    send: Callable[[Message], None]
+    advanced: Callable[[], None] = lambda: None
+
+
+class Outgoing(Transfer):
+    """An offer. The caller leaves its blocks unchanged until it is `done`, or until `close` returns."""
+
+    def __init__(
+        self,
+        key: str,
+        settings: Settings,
+        lock: RLock,
+        *,
+        whole: Mark,
+        tables: Tables,
+        lease: Lease,
+        when_written: Callable[[Callable[[], None]], None],
+        ended: Callable[["Outgoing"], None],
+    ) -> None:
+        super().__init__(key, settings, lock)
+        self.whole, self.tables, self.lease = whole, tables, lease
+        self.mark = Mark()
+        self.id: bytes | None = None
+        self.readers: dict[object, Reader] = {}
+        self._note: bytes | None = None
+        self._when_written, self._on_end = when_written, ended
+
+    def advance(self, tokens: int = 0, layers: int = 0) -> None:
+        """Let go the KV of the first `tokens` tokens, and all KV and state of the model's first `layers` layers.
+
+        This does not wait. On a GPU it takes effect once the work queued on the current stream is finished.
+        """
+        if not (0 <= tokens <= self.whole.tokens and 0 <= layers <= self.whole.layers):
+            raise SetupError(f"transfer {self.key!r} has {self.whole.tokens} tokens and {self.whole.layers} layers")
+        self._when_written(lambda: self._reach(Mark(tokens, layers), None))
+
+    def seal(self, note: bytes = b"") -> None:
+        """Let everything go, and allow the commit. Rank 0's note reaches the receiver's rank 0."""
+        if len(note) > MAX_NOTE_BYTES:
+            raise SetupError(f"a note of {len(note)} bytes is too long; use at most {MAX_NOTE_BYTES}")
+        self._when_written(lambda: self._reach(self.whole, note))
+
+    # The rest is for the transceiver itself, under the lock.
+
+    def show(self, id: bytes, peer: object, send: Callable[[Message], None]) -> None:
+        """Send the offer to a rank of the first worker that wants it."""
+        if self.id not in (None, id):
+            return send(Revoked(self.key, id, Failure.of(TransferError(f"another receiver has taken {self.key!r}"))))
+        self.id = id
+        self.readers.setdefault(peer, Reader(send))
+        self.touch()
+        tables = tuple(table.tobytes() for table in self.tables)
+        send(Offer(self.key, id, self.mark, self._note, self.whole.tokens, tables, self.lease))
+
+    def finish(self, error: TransferError | None) -> None:
+        """Bytes that a copy reads from now on are never committed, so the blocks are free at once."""
+        if self.done:
+            return
+        self.error = error
+        self._on_end(self)
+        if error and self.id is not None:
+            seen = error if isinstance(error, Cancelled) else LeaseLost(f"the sender gave up: {error}")
+            for reader in self.readers.values():
+                reader.send(Revoked(self.key, self.id, Failure.of(seen)))
+        self.readers.clear()
+        self._announce_end()
+
+    def fail(self, error: TransferError) -> None:
+        self.finish(error)
+
+    def _reach(self, mark: Mark, note: bytes | None) -> None:
+        if self.done or self._note is not None:
+            return
+        self.mark, self._note = self.mark.join(mark), note
+        self.touch()
+        for reader in list(self.readers.values()):
+            reader.send(Ready(self.key, self.id or b"", self.mark, note))
+            reader.advanced()

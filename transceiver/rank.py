@@ -1,0 +1,115 @@
+"""What a sending rank and a receiving rank both own: memory, a loop, sockets, a lane, a buffer and a UCX worker."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Self
+
+from transceiver import cuda
+from transceiver.buffer import TransferBuffer
+from transceiver.control import Channel, Control
+from transceiver.copy.lane import open_lane
+from transceiver.errors import Cancelled, Incompatible, ProtocolError, SetupError
+from transceiver.loop import Loop, log
+from transceiver.memory import Memory
+from transceiver.messages import Join, Message, Refused
+from transceiver.transfer import Settings, Transfer, UsedKeys
+from transceiver.ucx import Arrival, Ucx
+
+# How long the loop spins after an event. On the CPU it would take a core from the copies.
+LINGER_SECONDS = {"cpu": 0.0, "cuda": 0.002}
+
+
+class Rank(ABC):
+    """Every rank but rank 0 is given `leader`, the `address` of its worker's rank 0."""
+
+    def __init__(self, memory: Memory, settings: Settings, leader: str | None) -> None:
+        self.memory, self.shard, self.settings = memory, memory.shard, settings
+        if (leader is None) != (self.shard.rank == 0):
+            raise SetupError("give `leader`, the address of rank 0, to every rank but rank 0")
+        self.facts = self.shard.spec.fields() | settings.identity
+        self.keys = UsedKeys()
+        self.closed = False
+        self.loop = Loop(self._tick, LINGER_SECONDS[memory.device.type], cuda.context(memory.device))
+        self._resources = ExitStack()
+        self.buffer: TransferBuffer | None = None
+        self.ucx: Ucx | None = None
+        try:
+            self.control = Control(settings.host, self._handle, self.loop)
+            self._resources.callback(self.control.close)
+            self.loop.sources.append(self.control)
+            self.address = self.control.address
+            self.lane = open_lane(memory.device, self.loop)
+            self._resources.callback(self.lane.close)
+            if settings.route != "direct":
+                self.buffer = TransferBuffer(memory.device, settings.buffer_bytes)
+                self.ucx = Ucx(self.buffer.data, settings.host, self.loop, self._arrived)
+                self._resources.callback(self.ucx.close)
+                self.loop.sources.append(self.ucx)
+            self.leader = self.control.dial(leader, self._from_leader) if leader else None
+        except BaseException:
+            self._stop()
+            raise
+        if self.leader:
+            self.leader.send(Join(self.facts, self.shard.layout, self.shard.rank, self.address))
+
+    def close(self) -> None:
+        """Cancel every transfer and give everything back."""
+        with self.loop.lock:
+            if self.closed:
+                return
+            self.closed = True
+            for transfer in list(self._transfers()):
+                transfer.abandon(Cancelled(f"transfer {transfer.key!r} was cancelled, as its rank is closing"))
+            self._hang_up()
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def compare(self, facts: dict[str, str], peer: str) -> None:
+        for name in {**self.facts, **facts}:
+            ours, theirs = self.facts.get(name, "unset"), facts.get(name, "unset")
+            if ours != theirs:
+                role = type(self).__name__.lower()
+                raise Incompatible(f"{name} differs: {ours} at the {role}, {theirs[:400]} at {peer}")
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise SetupError(f"this {type(self).__name__} is closed")
+
+    def _check_join(self, join: Join) -> None:
+        self.compare(join.facts, f"its rank {join.rank}")
+        if self.leader or join.layout != self.shard.layout or not 0 < join.rank < join.layout.ranks:
+            raise Incompatible(
+                f"rank {join.rank} of {join.layout} cannot join rank {self.shard.rank} of {self.shard.layout}"
+            )
+
+    def _stop(self) -> None:
+        self.loop.close()
+        self._resources.close()
+
+    def _tick(self) -> None:
+        for transfer in list(self._transfers()):
+            transfer.expire()
+
+    def _from_leader(self, channel: Channel, message: Message) -> None:
+        if not isinstance(message, Refused):
+            raise ProtocolError(f"rank 0 sent {type(message).__name__}")
+        log.error("rank 0 refused rank %d: %s", self.shard.rank, message.failure.reason)
+
+    def _arrived(self, arrival: Arrival) -> None:
+        log.warning("ignored a UCX message with the tag %x", arrival.tag)
+
+    @abstractmethod
+    def _handle(self, channel: Channel, message: Message) -> None:
+        """A message from someone who dialled this rank."""
+
+    @abstractmethod
+    def _transfers(self) -> Iterable[Transfer]: ...
+
+    @abstractmethod
+    def _hang_up(self) -> None: ...

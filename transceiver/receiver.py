@@ -1,0 +1,116 @@
+"""One rank of the receiving worker: it keeps the connections to senders and the transfers that it expects."""
+
+from collections.abc import Iterable
+from itertools import count
+
+from transceiver import messages as m
+from transceiver.agreement import Follower, Leader
+from transceiver.connection import Connection
+from transceiver.control import Channel
+from transceiver.errors import Cancelled, ProtocolError, SetupError
+from transceiver.incoming import Incoming
+from transceiver.memory import Memory
+from transceiver.rank import Rank
+from transceiver.routes.unpacker import TAG_BITS, Unpacker, fetch
+from transceiver.transfer import Settings
+from transceiver.ucx import Arrival
+
+
+class Receiver(Rank):
+    """Every rank expects each transfer, under the same key. All of them see the same outcome."""
+
+    def __init__(self, memory: Memory, settings: Settings | None = None, leader: str | None = None) -> None:
+        self._connections: dict[str, Connection] = {}
+        self._incoming: dict[str, Incoming] = {}
+        self._link_numbers = count(1)
+        self._followers: dict[Channel, int] = {}
+        super().__init__(memory, settings or Settings(), leader)
+        self._agreement: Leader | Follower = (
+            Follower(self.leader.send, self.settings, self.keys.__contains__)
+            if self.leader
+            else Leader(self.shard.layout.ranks)
+        )
+        self.loop.start()
+
+    def connect(self, sender: str) -> dict[int, str]:
+        """Shake hands and warm the routes now, not in the first transfer. Returns each source rank's route."""
+        with self.loop.lock:
+            connection = self._connection(sender)
+        connection.settled.wait()
+        if connection.error:
+            raise connection.error
+        return {link.rank: link.route.name for link in connection.links if link.route}
+
+    def expect(self, sender: str, key: str, tokens: int) -> Incoming:
+        """Ask the worker at `sender` for its offer of `key`, made already or not. This reserves nothing."""
+        if tokens < 1:
+            raise SetupError("a transfer needs at least one token")
+        with self.loop.lock:
+            connection = self._connection(sender)
+            self.keys.claim(key)
+
+            def ended(incoming: Incoming) -> None:
+                del connection.transfers[key], self._incoming[key]
+
+            incoming = self._incoming[key] = Incoming(
+                key,
+                self.settings,
+                self.loop.lock,
+                tokens=tokens,
+                placement=self.memory.placement,
+                lane=self.lane,
+                soon=self.loop.soon,
+                report=self._agreement.report,
+                ended=ended,
+            )
+            connection.add(incoming)
+            self._agreement.begin(incoming)
+            return incoming
+
+    def _connection(self, sender: str) -> Connection:
+        self._check_open()
+
+        def closed() -> None:
+            del self._connections[sender]
+
+        if sender not in self._connections:
+            self._connections[sender] = Connection(self, sender, self._link_numbers, closed)
+        return self._connections[sender]
+
+    def _transfers(self) -> Iterable[Incoming]:
+        return self._incoming.values()
+
+    def _handle(self, channel: Channel, message: m.Message) -> None:
+        match message, self._agreement:
+            case m.Join() as join, Leader() as leader:
+                self._check_join(join)
+                self._followers[channel] = join.rank
+                leader.join(join.rank, channel.send)
+            case m.Report() as report, Leader() as leader if channel in self._followers:
+                leader.report(report, self._followers[channel])
+            case _:
+                raise ProtocolError(f"a receiver was sent an unexpected {type(message).__name__}")
+
+    def _from_leader(self, channel: Channel, message: m.Message) -> None:
+        if isinstance(message, m.Begin | m.Verdict) and isinstance(self._agreement, Follower):
+            self._agreement.hear(message)
+        else:
+            super()._from_leader(channel, message)
+
+    def _arrived(self, arrival: Arrival) -> None:
+        for connection in self._connections.values():
+            for link in connection.links:
+                if link.number == arrival.tag >> TAG_BITS and isinstance(link.route, Unpacker):
+                    return link.route.on_arrival(arrival)
+        if self.buffer and self.ucx:
+            fetch(self.buffer, self.ucx, arrival)
+
+    def _tick(self) -> None:
+        for connection in list(self._connections.values()):
+            connection.expire()
+        super()._tick()
+        self._agreement.tick()
+
+    def _hang_up(self) -> None:
+        for connection in list(self._connections.values()):
+            connection.close(Cancelled("the receiver has closed"))

@@ -1,0 +1,61 @@
+"""The direct route: map the sender's pool and reshard straight out of it, with no buffer and no message."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from transceiver import sharing
+from transceiver.copy.jobs import Copy, Jobs
+from transceiver.copy.lane import Lane
+from transceiver.errors import LeaseLost, SetupError, TransferError
+from transceiver.layout import Shard
+from transceiver.lease import LeaseReader
+from transceiver.memory import Memory, Placement
+from transceiver.messages import Export
+from transceiver.plan import Piece
+from transceiver.routes.inflow import Inflow
+
+
+class Direct:
+    name = "direct"
+
+    def __init__(self, export: Export, source: Shard, pieces: Sequence[Piece], memory: Memory, lane: Lane) -> None:
+        """Raises `Unmappable` where the two ranks cannot share memory."""
+        self._lane = lane
+        self._leases = LeaseReader(export.leases)
+        self._mappings = [sharing.attach(handle, memory.device) for handle in export.arenas]
+        addresses = tuple(mapping.address for mapping in self._mappings)
+        self._source = Placement(source, export.regions, addresses, tuple(handle.size for handle in export.arenas))
+        self.jobs = Jobs(pieces, self._source, memory.placement)
+        lane.prepare(self.jobs)
+
+    def accept(self, flow: Inflow) -> None:
+        """Check the sender's tables as soon as they come, since the kernel will trust them."""
+        try:
+            flow.source = self._source.tables(flow.source, flow.offer.tokens)
+        except SetupError as error:
+            flow.landing.fail(TransferError(f"the sender's offer is invalid: {error}"))
+
+    def start(self, flow: Inflow) -> None:
+        self.advance(flow)
+
+    def advance(self, flow: Inflow) -> None:
+        since = flow.taken.until
+        step = self.jobs.span(flow.landing.tokens, since, since.join(flow.ready))
+        if step.stop and not flow.copying:
+            flow.copying, flow.taken = True, step._replace(start=step.stop)
+            flow.landing.write(Copy(self.jobs, step, flow.source, flow.landing.tables), partial(self._copied, flow))
+
+    def close(self) -> None:
+        for mapping in self._mappings:
+            self._lane.after_copies(mapping.close)
+
+    def _copied(self, flow: Inflow, written: bool) -> None:
+        flow.copying = False
+        if not written:
+            return
+        flow.landed += flow.taken.stop
+        flow.vouched = self._leases.holds(flow.offer.lease)
+        if not flow.vouched:
+            flow.landing.fail(LeaseLost(f"the sender took back the blocks of {flow.landing.key!r} during the copy"))
+        elif flow.landed < flow.expected:
+            self.advance(flow)

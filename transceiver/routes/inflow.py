@@ -1,0 +1,65 @@
+"""What a route and the receiver's state machine share: one sending rank's part of one transfer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from transceiver.copy.jobs import Copy, Jobs, Mark, Span
+from transceiver.errors import TransferError
+from transceiver.memory import Tables
+from transceiver.messages import Offer
+
+
+class Landing(Protocol):
+    """The transfer, as a route sees it."""
+
+    key: str
+    tokens: int
+    tables: Tables
+
+    @property
+    def failing(self) -> bool: ...
+
+    def write(self, copy: Copy, done: Callable[[bool], None]) -> None:
+        """Copy into the pool, which stays pinned meanwhile. `done` learns whether the bytes are there."""
+
+    def update(self) -> None: ...
+
+    def fail(self, error: TransferError) -> None: ...
+
+
+@dataclass
+class Inflow:
+    landing: Landing
+    offer: Offer
+    source: Tables
+    ready: Mark
+    """How far the sender says that it is."""
+    note: bytes | None
+    taken: Span = field(default=Span(0, Mark(), Mark(), 0, 0))
+    """What is left of the step that the route is on."""
+    expected: int = 0
+    landed: int = 0
+    vouched: bool = False
+    """The lease is known to have held for every byte."""
+    copying: bool = False
+
+    @property
+    def complete(self) -> bool:
+        return self.note is not None and self.landed == self.expected and (self.vouched or not self.expected)
+
+
+class Route(Protocol):
+    name: str
+    jobs: Jobs
+
+    def accept(self, flow: Inflow) -> None:
+        """The offer has come."""
+
+    def start(self, flow: Inflow) -> None:
+        """The receiver has reserved its blocks."""
+
+    def advance(self, flow: Inflow) -> None:
+        """The sender has let more go."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,161 @@
+"""One rank of the sending worker: it answers handshakes, keeps offers, and feeds the UCX route."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from numpy.typing import ArrayLike
+
+from transceiver import messages as m
+from transceiver import sharing
+from transceiver.control import Channel
+from transceiver.copy.jobs import Jobs, Mark
+from transceiver.errors import Cancelled, Incompatible, ProtocolError, SetupError, TransferError
+from transceiver.lease import LeaseTable
+from transceiver.memory import Memory
+from transceiver.outgoing import Outgoing
+from transceiver.plan import Piece, plan
+from transceiver.rank import Rank
+from transceiver.routes.packer import Packer
+from transceiver.transfer import Settings
+
+
+@dataclass
+class Session:
+    """A receiving rank that has passed the handshake."""
+
+    pieces: tuple[Piece, ...]
+    wants: dict[str, bytes] = field(default_factory=dict)
+    """The transfers that it waits for, and that are not on offer yet."""
+    packer: Packer | None = None
+
+
+class Sender(Rank):
+    """A receiver needs only rank 0's `address`. Every rank makes each offer, under the same key."""
+
+    def __init__(self, memory: Memory, settings: Settings | None = None, leader: str | None = None) -> None:
+        self._offers: dict[str, Outgoing] = {}
+        self._sessions: dict[Channel, Session] = {}
+        self._unwelcomed: list[Channel] = []
+        self._leases = LeaseTable()
+        super().__init__(memory, settings or Settings(), leader)
+        self._addresses = {self.shard.rank: self.address}
+        self._export, self._unmappable = None, "the sender is held to the UCX route"
+        if self.settings.route != "ucx":
+            try:
+                arenas = tuple(sharing.export(arena) for arena in memory.arenas)
+                self._export = m.Export(arenas, memory.placement.regions, self._leases.handle)
+            except sharing.Unmappable as error:
+                self._unmappable = str(error)
+        self.loop.start()
+
+    def offer(self, key: str, tokens: int, tables: Sequence[ArrayLike]) -> Outgoing:
+        """Offer a request whose blocks are reserved. Nothing is read before `advance` or `seal` lets it go."""
+        if tokens < 1:
+            raise SetupError("an offer needs at least one token")
+        checked = self.memory.placement.tables(tables, tokens)
+        with self.loop.lock:
+            self._check_open()
+            self.keys.claim(key)
+            offer = self._offers[key] = Outgoing(
+                key,
+                self.settings,
+                self.loop.lock,
+                whole=Mark(tokens, self.shard.spec.layers),
+                tables=checked,
+                lease=self._leases.grant(),
+                when_written=self.lane.after_caller,
+                ended=self._ended,
+            )
+            for channel, session in self._sessions.items():
+                if key in session.wants:
+                    offer.show(session.wants.pop(key), channel, channel.send)
+            return offer
+
+    def _transfers(self) -> Iterable[Outgoing]:
+        return self._offers.values()
+
+    def _ended(self, offer: Outgoing) -> None:
+        self._leases.revoke(offer.lease)
+        del self._offers[offer.key]
+
+    def _handle(self, channel: Channel, message: m.Message) -> None:
+        match message:
+            case m.Join():
+                self._check_join(message)
+                self._addresses[message.rank] = message.address
+                self._welcome()
+            case m.Hello():
+                self._greet(channel, message)
+            case m.Goodbye():
+                self._drop(channel, Cancelled("the receiver has closed the link"))
+            case _ if channel not in self._sessions:
+                raise Incompatible("the sender does not know this receiver: one of them has restarted")
+            case _:
+                self._serve(channel, self._sessions[channel], message)
+
+    def _greet(self, channel: Channel, hello: m.Hello) -> None:
+        self.compare(hello.facts, "the receiver")
+        if channel in self._sessions or self.closed:
+            raise ProtocolError("an unexpected Hello")
+        pairs = plan(self.shard.spec, self.shard.layout, hello.layout)
+        self._sessions[channel] = Session(pairs.get((self.shard.rank, hello.rank), ()))
+        self._unwelcomed.append(channel)
+        self._welcome()
+
+    def _welcome(self) -> None:
+        """Rank 0 answers only once it can name every rank."""
+        if self.leader or len(self._addresses) == self.shard.layout.ranks:
+            addresses = () if self.leader else tuple(address for _, address in sorted(self._addresses.items()))
+            welcome = m.Welcome(self.shard.layout, self.shard.rank, addresses, self._export, self._unmappable)
+            while self._unwelcomed:
+                self._unwelcomed.pop().send(welcome)
+
+    def _serve(self, channel: Channel, session: Session, message: m.Message) -> None:
+        match message:
+            case m.OpenUcx() if session.pieces and not session.packer:
+                if not self.ucx or not self.buffer:
+                    raise Incompatible("the receiver needs the UCX route, and the sender is held to the direct one")
+                jobs = Jobs(session.pieces, self.memory.placement, None)
+                broken = partial(self._drop, channel)
+                try:
+                    session.packer = Packer(jobs, self.lane, self.buffer, self.ucx, message, channel.send, broken)
+                except Exception as error:  # A kernel may fail to compile. Nobody should wait for the deadline.
+                    broken(TransferError(f"the sender cannot open the UCX route: {error}"))
+            case m.Want(key, id) if key in self._offers:
+                self._offers[key].show(id, channel, channel.send)
+            case m.Want(key, id) if key in self.keys:
+                channel.send(m.Revoked(key, id, m.Failure.of(Cancelled(f"the offer of {key!r} has ended"))))
+            case m.Want(key, id):
+                session.wants[key] = id
+            case m.Ask(key, id, have) if session.packer:
+                if offer := self._shown(channel, key, id):
+                    offer.readers[channel].advanced = session.packer.start(offer, have)
+            case m.Close(key, id, failure):
+                session.wants.pop(key, None)
+                if offer := self._shown(channel, key, id):
+                    offer.finish(failure.error() if failure else None)
+            case _:
+                raise ProtocolError(f"a receiver sent an unexpected {type(message).__name__}")
+
+    def _shown(self, channel: Channel, key: str, id: bytes) -> Outgoing | None:
+        offer = self._offers.get(key)
+        return offer if offer and offer.id == id and channel in offer.readers else None
+
+    def _drop(self, channel: Channel, error: TransferError) -> None:
+        if session := self._sessions.pop(channel, None):
+            for offer in [offer for offer in self._offers.values() if channel in offer.readers]:
+                offer.fail(error)
+            if session.packer:
+                session.packer.close()
+            channel.send(m.Refused(m.Failure.of(error)))
+
+    def _tick(self) -> None:
+        super()._tick()
+        for channel, session in list(self._sessions.items()):
+            if session.packer and session.packer.stalled(self.settings.timeout):
+                self._drop(channel, TransferError(f"the receiver took no bytes for {self.settings.timeout:g} s"))
+
+    def _hang_up(self) -> None:
+        for channel in list(self._sessions):
+            self._drop(channel, Cancelled("the sender has closed"))

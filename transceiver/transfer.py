@@ -1,0 +1,111 @@
+"""What the two ends of a transfer have in common: a key, a deadline, and one outcome."""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from transceiver.errors import Cancelled, SetupError, TimedOut, TransferError
+from transceiver.messages import MAX_KEY_LENGTH
+
+Route = Literal["auto", "ucx", "direct"]
+_REMEMBERED_KEYS = 65536
+
+
+@dataclass(frozen=True)
+class Settings:
+    route: Route = "auto"
+    buffer_bytes: int | None = None
+    """The transfer buffer's cap; by default it suits the device."""
+    timeout: float = 60.0
+    """A transfer fails after this many seconds without progress."""
+    host: str = "127.0.0.1"
+    identity: dict[str, str] = field(default_factory=dict)
+    """Facts about the model that must be equal on both sides, such as a digest of its weights."""
+    changed: Callable[[], None] = lambda: None
+    """Called when an offer arrives or a transfer ends, on any thread. It must not block."""
+    clock: Callable[[], float] = time.monotonic
+
+    def __post_init__(self) -> None:
+        if self.route not in ("auto", "ucx", "direct"):
+            raise SetupError(f"there is no route {self.route!r}; use auto, ucx or direct")
+        if not self.timeout > 0:
+            raise SetupError(f"a timeout of {self.timeout} seconds is impossible; give a positive one")
+
+
+class Transfer:
+    def __init__(self, key: str, settings: Settings, lock: threading.RLock) -> None:
+        self.key = key
+        self.error: TransferError | None = None
+        self.ended_at = 0.0
+        self._settings, self._lock = settings, lock
+        self._ended = threading.Event()
+        self.touch()
+
+    @property
+    def done(self) -> bool:
+        """It has ended, with `error` or with a commit, and its blocks are the caller's again."""
+        return self._ended.is_set()
+
+    def wait(self) -> None:
+        """Return once committed, or raise why not. The transfer's deadline bounds the wait."""
+        self._ended.wait()
+        if self.error:
+            raise self.error
+
+    def close(self) -> None:
+        """Cancel it, unless its worker has committed already. On return its blocks may be reused."""
+        with self._lock:
+            self.fail(Cancelled(f"transfer {self.key!r} was cancelled"))
+        self._ended.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # The rest is for the transceiver itself, under the lock.
+
+    def fail(self, error: TransferError) -> None:
+        raise NotImplementedError
+
+    def time_out(self, error: TransferError) -> None:
+        self.fail(error)
+
+    def abandon(self, error: TransferError) -> None:
+        """Fail without waiting for any other rank."""
+        self.fail(error)
+
+    def touch(self) -> None:
+        self._deadline = self._settings.clock() + self._settings.timeout
+
+    def expire(self) -> None:
+        if self._settings.clock() > self._deadline:
+            self.time_out(TimedOut(f"transfer {self.key!r} made no progress for {self._settings.timeout:g} s"))
+
+    def _announce_end(self) -> None:
+        self.ended_at = self._settings.clock()
+        self._ended.set()
+        self._settings.changed()
+
+
+class UsedKeys:
+    """The most recent keys. A key names one transfer, so a late message can never be taken for a newer one's."""
+
+    def __init__(self) -> None:
+        self._keys: OrderedDict[str, None] = OrderedDict()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._keys
+
+    def claim(self, key: str) -> None:
+        if len(key) > MAX_KEY_LENGTH:
+            raise SetupError(f"a key of {len(key)} characters is too long; use at most {MAX_KEY_LENGTH}")
+        if key in self._keys:
+            raise SetupError(f"the key {key!r} has been used; give each transfer a new one")
+        self._keys[key] = None
+        if len(self._keys) > _REMEMBERED_KEYS:
+            self._keys.popitem(last=False)
