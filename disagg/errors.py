@@ -1,0 +1,2 @@
+class DisaggError(Exception):
+    """A failure that one line explains: its cause, and what to do about it."""

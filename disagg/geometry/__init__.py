@@ -1,0 +1,1 @@
+"""From a model's `config.json` to the description of its cache. No weights are needed."""

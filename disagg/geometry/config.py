@@ -1,0 +1,81 @@
+"""Finds and reads a model's `config.json`."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from disagg.errors import DisaggError
+from disagg.geometry import hub
+from disagg.geometry.builtin import GEOMETRIES
+
+MAX_CONFIG_BYTES = 4 << 20
+MAX_LAYERS = 4096
+MAX_SIZE = 1 << 24
+
+
+class Config:
+    """A text model's settings, with checked access."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        text = values.get("text_config")
+        self.values = {**values, **text} if isinstance(text, dict) else dict(values)
+        self.family = str(self.values.get("model_type")).removesuffix("_text")
+
+    def size(self, *names: str, default: int | None = None, most: int = MAX_SIZE) -> int:
+        """The first of these keys that is set."""
+        for name in names:
+            value = self.values.get(name)
+            if value is None:
+                continue
+            if type(value) not in (int, float) or not 1 <= value <= most or value != int(value):
+                raise DisaggError(f"config.json has {name}={value!r:.40}; it must be a whole number from 1 to {most}")
+            return int(value)
+        if default is None:
+            raise DisaggError(f"config.json has no {' or '.join(names)}; use the model's whole config.json")
+        return default
+
+    @property
+    def layers(self) -> int:
+        return self.size("num_hidden_layers", most=MAX_LAYERS)
+
+    def kinds(self, name: str, meanings: Mapping[str, str]) -> list[str]:
+        """Translate a list, or a pattern, that has an entry for each layer."""
+        entries = self.values.get(name)
+        if not isinstance(entries, list | str) or not 0 < len(entries) <= MAX_LAYERS:
+            raise DisaggError(f"config.json needs {name}, with an entry for each of 1 to {MAX_LAYERS} layers")
+        for entry in entries:
+            if not isinstance(entry, str) or entry not in meanings:
+                raise DisaggError(f"config.json has {entry!r:.40} in {name}; this family has {', '.join(meanings)}")
+        return [meanings[entry] for entry in entries]
+
+
+def load_config(model: str) -> Config:
+    """`model` is a config file, a folder, a built-in geometry's name or a Hugging Face id."""
+    path = hub.local_path(model)
+    if path is None:
+        for name, values in GEOMETRIES.items():
+            if name.lower() == model.lower():
+                return Config(values)
+        if "/" not in model:
+            raise DisaggError(
+                f"{model!r} is no file, folder or built-in geometry; give a Hugging Face id or {', '.join(GEOMETRIES)}"
+            )
+        path = hub.fetch(model, ["config.json"])
+    return Config(read_json(path / "config.json" if path.is_dir() else path))
+
+
+def read_json(path: Path, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+        if len(data) > limit:
+            raise DisaggError(f"{str(path)!r} is over {limit >> 20} MiB; give a model's config.json")
+        values = json.loads(data)
+    except OSError as error:
+        raise DisaggError(f"cannot read {str(path)!r} ({error.strerror}); give a model's folder or id") from error
+    except (ValueError, RecursionError) as error:
+        raise DisaggError(f"{str(path)!r} is not valid JSON ({error}); mend it or fetch it again") from error
+    if not isinstance(values, dict):
+        raise DisaggError(f"{str(path)!r} does not hold a JSON object; give a model's config.json")
+    return values

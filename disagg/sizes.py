@@ -1,0 +1,21 @@
+"""Byte counts, as people write and read them."""
+
+import re
+
+from disagg.errors import DisaggError
+
+_PREFIXES = "kmgt"
+
+
+def parse_size(text: str) -> int:
+    """`64MiB` and `64Mi` are binary; `64MB` and `64M` are decimal, as in Kubernetes."""
+    match = re.fullmatch(r"\s*([0-9]{1,15}(?:\.[0-9]{1,15})?)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
+    if not match:
+        raise DisaggError(f"cannot read the size {text[:40]!r}; write it like 512MiB, 2GB or 65536")
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** (_PREFIXES.index(prefix) + 1 if prefix else 0))
+
+
+def show_size(count: float) -> str:
+    power = min(max(int(count).bit_length() - 1, 0) // 10, len(_PREFIXES))
+    return f"{count / 1024**power:.1f} {_PREFIXES[power - 1].upper()}iB" if power else f"{count:.0f} B"
