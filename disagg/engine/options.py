@@ -1,0 +1,41 @@
+"""What a worker is started with."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from disagg.pool.pages import BLOCK_SIZE
+from transceiver.buffer import DEFAULT_BYTES, MIN_BYTES
+from transceiver.layout import Shard
+from transceiver.transfer import Route
+
+Role = Literal["context", "generation"]
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str = "cpu"
+    route: Route = "auto"
+    pool_bytes: int | None = None
+    """For each rank. By default a share of the device's free memory."""
+    expected_tokens: tuple[int, ...] = ()
+    """The length of every request to come, if that is known. The default pool is then no larger than they can fill."""
+    host_pool_bytes: int = 0
+    block_size: int = BLOCK_SIZE
+    reuse: bool = True
+    snapshot_interval: int | None = None
+    buffer_bytes: int | None = None
+    buffer_tokens: int | None = None
+    """Sets the transfer buffer to this rank's share of a request that long."""
+    max_batch_size: int = 32
+    """Requests in one step. A worker admits that many for each stage."""
+    draft_tokens: int = 0
+    cuda_graphs: bool = True
+    chunk_tokens: int = 2048
+    overlap: bool = True
+    """Let the cache leave while prefill runs."""
+    transfer_timeout: float = 600.0
+
+    def buffer_cap(self, shard: Shard) -> int:
+        if self.buffer_tokens:
+            return max(MIN_BYTES, shard.request_bytes(self.buffer_tokens))
+        return DEFAULT_BYTES[self.device] if self.buffer_bytes is None else self.buffer_bytes

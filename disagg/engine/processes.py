@@ -1,0 +1,136 @@
+"""Child processes that never outlive their parent, and whose failure becomes one line in it."""
+
+import atexit
+import gc
+import multiprocessing
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from multiprocessing import connection, forkserver, resource_tracker
+from multiprocessing.process import BaseProcess
+from typing import Any, NoReturn, Self
+
+from disagg.engine.messages import CODEC, Crashed
+from disagg.errors import DisaggError
+from transceiver.codec import Codec
+from transceiver.errors import TransceiverError
+
+
+class Pipe:
+    def __init__(self, end: connection.Connection, codec: Codec) -> None:
+        self.end, self._codec = end, codec
+
+    def send(self, message: object) -> None:
+        self.end.send_bytes(self._codec.encode(message))
+
+    def receive(self) -> Any:
+        return self._codec.decode(self.end.recv_bytes())
+
+
+@cache
+def preload() -> None:
+    """Start the process that children are forked from, so that PyTorch is imported once and not in each."""
+    os.environ.setdefault("PYTHONSAFEPATH", "1")
+    multiprocessing.set_forkserver_preload(["disagg.engine.rank"])
+    resource_tracker.ensure_running()
+    # It inherits this mask, as do the children. Ctrl-C then reaches only us, and we end them.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    atexit.register(_stop_forkserver)
+
+
+def _stop_forkserver() -> None:
+    """Left alone it ends too, but only some time after we have."""
+    server: Any = forkserver._forkserver
+    os.kill(server._forkserver_pid, signal.SIGKILL)
+    os.waitpid(server._forkserver_pid, 0)
+
+
+class Children:
+    def __init__(self, codec: Codec = CODEC) -> None:
+        self._codec = codec
+        self.processes: dict[str, BaseProcess] = {}
+        self._pipes: dict[str, Pipe] = {}
+
+    def start(self, name: str, target: Callable[..., None], *arguments: object) -> None:
+        """Run `target(pipe, *arguments)` in a new process."""
+        preload()
+        context = multiprocessing.get_context("forkserver")
+        ours, theirs = context.Pipe()
+        process = context.Process(target=_child, args=(Pipe(theirs, self._codec), target, arguments), daemon=True)
+        with theirs:
+            process.start()
+        self.processes[name], self._pipes[name] = process, Pipe(ours, self._codec)
+
+    def send(self, name: str, message: object) -> None:
+        try:
+            self._pipes[name].send(message)
+        except OSError:
+            self._fail(name)
+
+    def receive(self) -> tuple[str, Any]:
+        """The next message from any child. Raises if one has crashed or died."""
+        names = {pipe.end: name for name, pipe in self._pipes.items()}
+        name = names[connection.wait(list(names))[0]]  # type: ignore[index]
+        try:
+            message = self._pipes[name].receive()
+        except (EOFError, OSError):
+            self._fail(name)
+        if isinstance(message, Crashed):
+            self._fail(name, message)
+        return name, message
+
+    def close(self) -> None:
+        """Children hold nothing that outlasts them, so they are simply killed."""
+        for process in self.processes.values():
+            process.kill()
+        for name, process in self.processes.items():
+            process.join()
+            self._pipes[name].end.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _fail(self, name: str, crash: Crashed | None = None) -> NoReturn:
+        # When one child dies its peers' collectives fail too. The death is the cause.
+        connection.wait([process.sentinel for process in self.processes.values()], timeout=0.2)
+        for other, process in self.processes.items():
+            if (code := process.exitcode) is not None:
+                how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+                raise DisaggError(f"{other} {how}; if memory ran out, lower --pool-size or use a smaller model")
+        error = DisaggError(f"{name}: {crash.reason if crash else 'it stopped answering'}")
+        error.add_note(crash.traceback if crash else "")
+        raise error
+
+
+def _child(pipe: Pipe, target: Callable[..., None], arguments: tuple[object, ...]) -> None:
+    # A full collection would walk every imported object, stalling a step and unsharing their pages.
+    gc.freeze()
+    orphaned = threading.Thread(target=_exit_with_parent, name="parent", daemon=True)
+    orphaned.start()
+    # Standard output is the command's, and gloo chatters on it.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    try:
+        target(pipe, *arguments)
+    except Exception as error:
+        explained = isinstance(error, DisaggError | TransceiverError)
+        with suppress(OSError):
+            pipe.send(Crashed(str(error) if explained else f"{type(error).__name__}: {error}", traceback.format_exc()))
+    orphaned.join()
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)

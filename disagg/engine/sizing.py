@@ -1,0 +1,69 @@
+"""How a worker's settings turn into memory, and the checks that they can work."""
+
+from disagg.engine.options import Options, Role
+from disagg.errors import DisaggError
+from disagg.pool.allocator import Allocator, Policy
+from disagg.pool.capacity import Capacity, Counts
+from disagg.sizes import show_size
+from transceiver.cache import CacheSpec
+from transceiver.layout import Layout
+
+
+class Sizing:
+    def __init__(self, spec: CacheSpec, layout: Layout, role: Role, options: Options, pool_bytes: int) -> None:
+        self._role, self._options, self._layout = role, options, layout
+        self._capacity = Capacity(spec, layout, options.block_size, pool_bytes)
+        self._states = [int(not group.per_token) for group in spec.groups]
+        decodes = role == "generation"
+        self.max_requests = options.max_batch_size * layout.pp
+        self.drafts = options.draft_tokens * decodes
+        self.scratch_states = options.max_batch_size * (1 + self.drafts) * (self.drafts > 0)
+        # A generation rank keeps one block and one state for padding rows, and the scratch states.
+        self._fixed = [decodes + self.scratch_states * state for state in self._states]
+        policy = Policy(
+            not decodes, 1 + self.drafts if decodes else options.chunk_tokens, options.reuse, options.snapshot_interval
+        )
+        host = Capacity(spec, layout, options.block_size, options.host_pool_bytes)
+        self.allocator = Allocator(self._capacity, host.fits, self._fixed, policy)
+
+    def tokens(self, prompt_tokens: int, max_tokens: int) -> int:
+        """The most that a request ever has in this worker's cache. An answer's last token never enters it."""
+        return prompt_tokens if self._role == "context" else prompt_tokens + max_tokens - 1 + self.drafts
+
+    def least_bytes(self) -> int:
+        """For a full batch's states, and one block each. This is a check, not a split: KV may use all of it."""
+        return self._nbytes([self.max_requests] * len(self._states))
+
+    def useful_bytes(self, lengths: tuple[int, ...]) -> int:
+        """Enough to keep all that requests of those lengths leave behind."""
+        size, interval = self._options.block_size, self.allocator.snapshot_interval
+        blocks = sum((tokens + self.drafts) // size + 1 for tokens in lengths)
+        snapshots = sum(tokens // interval + 2 for tokens in lengths) * (
+            self._role == "context" and self._options.reuse
+        )
+        return self._nbytes([self.max_requests + (snapshots if state else blocks) for state in self._states])
+
+    def check(self) -> None:
+        if (need := self.least_bytes()) > self._capacity.budget:
+            parts = [f"--max-batch-size {self._options.max_batch_size} x pp={self._layout.pp} requests"]
+            parts += ["the padding slot"] * (self._role == "generation")
+            parts += [f"{self.scratch_states} draft states"] * (self.scratch_states > 0 and any(self._states))
+            state = self._capacity.nbytes(self._states)
+            uses = " and ".join(parts) + (f", at {show_size(state)} a state" if state else "")
+            flags = "--max-batch-size or --draft-tokens" if self.drafts else "--max-batch-size"
+            raise DisaggError(
+                f"the pool is too small: a {self._role} rank has {show_size(self._capacity.budget)}, and needs "
+                f"{show_size(need)} for {uses}; raise --pool-size to {need}, or lower {flags}"
+            )
+
+    def check_request(self, prompt_tokens: int, max_tokens: int) -> None:
+        """Refuse a request that could never be admitted."""
+        tokens = self.tokens(prompt_tokens, max_tokens)
+        if (need := self._nbytes(self.allocator.need(tokens))) > self._capacity.budget:
+            raise DisaggError(
+                f"a request of {tokens} tokens is too long for the pool: it needs {show_size(need)} on a {self._role} "
+                f"rank that has {show_size(self._capacity.budget)}; shorten it or raise --pool-size to {need}"
+            )
+
+    def _nbytes(self, counts: Counts) -> int:
+        return self._capacity.nbytes([count + fixed for count, fixed in zip(counts, self._fixed, strict=True)])

@@ -1,0 +1,90 @@
+"""One rank's part of a model: its stage's layers, with the embedding on the first stage and the head on the last."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from disagg.models.checkpoint import Checkpoint
+from disagg.models.families import FAMILIES, Layer
+from disagg.models.parallel import Parallel
+from disagg.models.weights import Weights
+from disagg.pool.batch import Batch
+from transceiver.cache import CacheSpec
+from transceiver.layout import Layout, Shard
+
+
+@dataclass(frozen=True)
+class Model:
+    """All that a rank needs to load its part. `source.open_model` makes one."""
+
+    folder: Path
+    config: SimpleNamespace
+    spec: CacheSpec
+    dtype: str
+    stop_tokens: tuple[int, ...]
+    identity: dict[str, str]
+
+
+class Decoder:
+    def __init__(
+        self, model: Model, w: Weights, parallel: Parallel, loaded_layer: Callable[[], None] = lambda: None
+    ) -> None:
+        c, shard, family = model.config, parallel.shard, FAMILIES[model.config.model_type]
+        self._parallel, self._shape = parallel, (c.vocab_size, c.hidden_size)
+        self.dtype, self.width = w.dtype, c.hidden_size
+        self._embedding_scale, self._branch_scale, self._logit_scale = family.scales(c)
+        self._words = parallel.share(c.vocab_size)
+        self._embedding = self._head = None
+        embedding = w / "model" / "embed_tokens"
+        if shard.stage == 0:
+            self._embedding = embedding.read("weight", self._shape, [self._words])
+        if shard.stage == shard.layout.pp - 1:
+            self._norm = family.norm(c, w / "model" / "norm")
+            if not c.tie_word_embeddings or "lm_head.weight" in w:
+                self._head = w.read("lm_head.weight", self._shape, [self._words])
+            elif self._embedding is None:
+                self._head = embedding.read("weight", self._shape, [self._words])
+            else:
+                self._head = self._embedding
+        self._layers: dict[int, Layer] = {}
+        for index in shard.layers:
+            group = next((group for group in model.spec.groups if index in group.layers), None)
+            self._layers[index] = family.layer(c, w / "model" / "layers" / index, parallel, group, index)
+            loaded_layer()
+
+    def __call__(
+        self, batch: Batch, hidden: Tensor | None, sample: int, layer_done: Callable[[int], None] = lambda _: None
+    ) -> Tensor:
+        """Run this stage on the previous one's `hidden` states, and return its own.
+
+        The last stage returns [log-probability or id, request, position] of the best token after each of the last
+        `sample` positions.
+        """
+        if self._embedding is not None:
+            local = (batch.ids - self._words.start).clamp(0, len(self._words) - 1)
+            mine = F.embedding(local, self._embedding) * (local + self._words.start == batch.ids)[..., None]
+            hidden = self._parallel.sum(mine) * self._embedding_scale
+        assert hidden is not None
+        for index, layer in self._layers.items():
+            for branch, (norm, mixer) in enumerate(layer):
+                partial = mixer(norm(hidden), batch)
+                if branch == 0:
+                    layer_done(index)
+                hidden = hidden.add(self._parallel.sum(partial), alpha=self._branch_scale)
+        if self._head is None or not sample:
+            return hidden
+        logits = F.linear(self._norm(hidden[:, -sample:]), self._head).float()
+        logits = self._parallel.sum(F.pad(logits, (self._words.start, self._shape[0] - self._words.stop)))
+        return torch.stack([part.double() for part in (logits * self._logit_scale).log_softmax(-1).max(-1)])
+
+
+def verify(model: Model, checkpoint: Checkpoint) -> None:
+    """Refuse missing, misshapen and unexpected weights, without reading any."""
+    weights = Weights(checkpoint, torch.float32, None)
+    Decoder(model, weights, Parallel(Shard(model.spec, Layout(), 0)))
+    weights.check_all_used()

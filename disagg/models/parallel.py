@@ -1,0 +1,76 @@
+"""The collectives of one worker, kept apart from the model's mathematics."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from transceiver.layout import Shard
+
+TIMEOUT = timedelta(minutes=30)
+
+
+class Parallel:
+    """A rank's place in its worker. A worker of one rank never touches `torch.distributed`."""
+
+    def __init__(self, shard: Shard) -> None:
+        self.shard = shard
+        self.tp = shard.layout.tp
+        self._stage: dist.ProcessGroup | None = None
+        self._pipeline: dist.ProcessGroup | None = None
+        self._through_host = True
+
+    def join(self, store: str, backend: str) -> None:
+        """Meet the other ranks at the file `store`. Commands always use gloo, and activations use `backend`."""
+        layout = self.shard.layout
+        if layout.ranks == 1:
+            return
+        files = dist.FileStore(store, layout.ranks)
+        dist.init_process_group("gloo", store=files, rank=self.shard.rank, world_size=layout.ranks, timeout=TIMEOUT)
+        stages = [list(range(stage * layout.tp, (stage + 1) * layout.tp)) for stage in range(layout.pp)]
+        pipelines = [list(ranks) for ranks in zip(*stages, strict=True)]
+        if layout.tp > 1:
+            self._stage = dist.new_subgroups_by_enumeration(stages, TIMEOUT, backend)[0]
+        if layout.pp > 1:
+            self._pipeline = dist.new_subgroups_by_enumeration(pipelines, TIMEOUT, backend)[0]
+        self._through_host = backend == "gloo"
+
+    def share(self, size: int) -> range:
+        """This rank's part of an axis that need not divide evenly."""
+        return range(size * self.shard.tp_rank // self.tp, size * (self.shard.tp_rank + 1) // self.tp)
+
+    def sum(self, partial: Tensor) -> Tensor:
+        if self.tp > 1:
+            partial = partial.contiguous()
+            dist.all_reduce(partial, group=self._stage)
+        return partial
+
+    def pass_on(self, hidden: Tensor) -> None:
+        # gloo sends only host memory.
+        hidden = hidden.cpu() if self._through_host else hidden
+        dist.send(hidden.contiguous(), self.shard.rank + self.tp, self._pipeline)
+
+    def take_over(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+        hidden = torch.empty(shape, dtype=dtype, device="cpu" if self._through_host else device)
+        dist.recv(hidden, self.shard.rank - self.tp, self._pipeline)
+        return hidden.to(device)
+
+    def broadcast(self, data: bytes) -> bytes:
+        """Rank 0's bytes, on every rank."""
+        if self.shard.layout.ranks == 1:
+            return data
+        size = torch.tensor([len(data)])
+        dist.broadcast(size, 0)
+        buffer = bytearray(data if self.shard.rank == 0 else int(size))
+        dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0)
+        return bytes(buffer)
+
+    def to_leader(self, result: Tensor) -> Tensor:
+        """Carry a host tensor from the last stage to rank 0, which passes one of the same shape to be filled."""
+        source = self.shard.layout.ranks - self.tp
+        if source and self.shard.rank == source:
+            dist.send(result, 0)
+        elif source and self.shard.rank == 0:
+            dist.recv(result, source)
+        return result

@@ -1,0 +1,107 @@
+"""Opens a model for the workers: its files, its settings as `transformers` reads them, and its identity."""
+
+import hashlib
+import json
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import transformers
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from disagg.errors import DisaggError
+from disagg.geometry import hub
+from disagg.geometry.builtin import GEOMETRIES
+from disagg.geometry.config import Config, load_config, read_json
+from disagg.geometry.families import describe
+from disagg.geometry.kinds import Dtypes
+from disagg.models.checkpoint import Checkpoint
+from disagg.models.decoder import Model, verify
+
+_FILES = ["*.json", "model*.safetensors", "*.model", "*.txt", "*.jinja"]
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_NOT_MATHEMATICS = {"_name_or_path", "transformers_version", "architectures", "auto_map", "dtype", "use_cache"}
+
+
+def open_model(name: str, device: str, dtype: str | None = None, state_dtype: str = "float32") -> Model:
+    """Check all that can be checked with no weights in memory. By default a CPU computes in fp32."""
+    folder = hub.local_path(name)
+    if (folder and not folder.is_dir()) or (not folder and name.lower() in map(str.lower, GEOMETRIES)):
+        raise DisaggError(f"{name!r} has no weights; give the model's folder or its Hugging Face id")
+    # Refuse what we cannot run before gigabytes are fetched.
+    raw = load_config(name)
+    describe(raw, Dtypes())
+    if raw.values.get("quantization_config") or (folder and (folder / "hf_quant_config.json").exists()):
+        raise DisaggError(f"{name!r} is quantised; use a bf16, fp16 or fp32 checkpoint")
+    folder = (folder or hub.fetch(name, _FILES)).resolve()
+
+    whole = _transformers_config(folder)
+    text = whole.get_text_config()
+    try:
+        values = text.to_dict() | {"rope": _rope(text)}
+    except (TypeError, KeyError, ValueError, ArithmeticError) as error:
+        raise DisaggError(f"config.json has unusable RoPE settings ({error}); mend it or fetch it again") from error
+    values["tie_word_embeddings"] = any(getattr(config, "tie_word_embeddings", False) for config in (whole, text))
+    stored = str(text.dtype or whole.dtype or "bfloat16").removeprefix("torch.")
+    dtype = dtype or ("float32" if device == "cpu" else stored)
+    spec = describe(Config(values), Dtypes(dtype, dtype, state_dtype))
+    checkpoint = Checkpoint(folder)
+    model = Model(folder, SimpleNamespace(**values), spec, dtype, _stop_tokens(folder, text), {})
+    verify(model, checkpoint)
+    model.identity.update(weights=checkpoint.fingerprint(), **_facts(values))
+    return model
+
+
+def open_tokenizer(model: Model) -> Any | None:
+    if not any((model.folder / name).exists() for name in _TOKENIZER_FILES):
+        return None
+    try:
+        return transformers.AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
+    except Exception as error:  # Each kind of tokenizer raises its own.
+        raise DisaggError(f"cannot load the tokenizer in {str(model.folder)!r} ({error}); fetch it again") from error
+
+
+def _transformers_config(folder: Path) -> Any:
+    transformers.logging.set_verbosity_error()
+    values = read_json(folder / "config.json")
+    try:
+        return transformers.CONFIG_MAPPING[values["model_type"]].from_dict(_floats(values))
+    except Exception as error:  # Its validators raise many kinds.
+        raise DisaggError(f"transformers refuses this config.json ({error}); mend it or fetch it again") from error
+
+
+def _floats(values: dict[str, Any]) -> dict[str, Any]:
+    """`transformers` saves infinity as {"__float__": "Infinity"}."""
+    return json.loads(json.dumps(values), object_hook=lambda d: float(d["__float__"]) if "__float__" in d else d)
+
+
+def _rope(config: Any) -> tuple[list[float], float] | None:
+    """Each pair's angle per position, and the factor on the sines and cosines."""
+    parameters = getattr(config, "rope_parameters", None)
+    if not parameters:
+        return None
+    kind = parameters["rope_type"]
+    if kind in ("linear", "dynamic", "yarn", "llama3"):
+        frequencies, factor = ROPE_INIT_FUNCTIONS[kind](config)
+        return frequencies.tolist(), float(factor)
+    if kind != "default":
+        raise DisaggError(f"the RoPE type {kind!r} is not supported; use default, linear, dynamic, yarn or llama3")
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    width = int(head_dim * parameters.get("partial_rotary_factor", 1.0))
+    return (1.0 / parameters["rope_theta"] ** (torch.arange(0, width, 2) / width)).tolist(), 1.0
+
+
+def _stop_tokens(folder: Path, config: Any) -> tuple[int, ...]:
+    path = folder / "generation_config.json"
+    tokens = read_json(path).get("eos_token_id") if path.exists() else None
+    tokens = config.eos_token_id if tokens is None else tokens
+    return tuple(token for token in (tokens if isinstance(tokens, list) else [tokens]) if isinstance(token, int))
+
+
+def _facts(values: dict[str, Any]) -> dict[str, str]:
+    texts = {name: json.dumps(value, sort_keys=True) for name, value in values.items() if name not in _NOT_MATHEMATICS}
+    return {
+        f"config.{name}": text if len(text) <= 200 else hashlib.sha256(text.encode()).hexdigest()[:16]
+        for name, text in texts.items()
+    }
