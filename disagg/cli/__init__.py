@@ -1,0 +1,1 @@
+"""The `disagg` command. Each subcommand imports what it needs only when it runs, so mistakes are refused at once."""

@@ -1,0 +1,48 @@
+"""The entry point: the subcommands, and one line for each mistake."""
+
+import signal
+import sys
+from typing import NoReturn
+
+import typer
+
+from disagg.cli import bench, demo, generate, plan
+from disagg.cli.output import printable
+from disagg.errors import DisaggError
+from transceiver.errors import TransceiverError
+
+_EXTRAS = {
+    "engine": ("transformers", "safetensors", "huggingface_hub", "psutil"),
+    "bench": ("nixl_cu13", "matplotlib"),
+}
+
+app = typer.Typer(help="Move an LLM's KV and recurrent state between workers of any layout.", add_completion=False)
+app.command()(plan.plan)
+app.command(cls=generate.OrderedPrompts)(generate.generate)
+app.command()(demo.demo)
+app.add_typer(bench.app, name="bench")
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        sys.exit(typer.main.get_command(app).main(sys.argv[1:] or ["--help"], "disagg", standalone_mode=False))
+    except (DisaggError, TransceiverError) as error:
+        _fail(str(error))
+    except ModuleNotFoundError as error:
+        for extra, modules in _EXTRAS.items():
+            if (error.name or "").partition(".")[0] in modules:
+                _fail(f"this needs {error.name}; install disagg with its {extra} extra, as in pip install '.[{extra}]'")
+        raise
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(128 + signal.SIGINT)
+    except Exception as error:
+        # typer does not export the base class of its usage errors.
+        if not hasattr(error, "format_message"):
+            raise
+        _fail(f"{error.format_message().rstrip('.')}; see --help", 2)
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    print(f"disagg: {printable(' '.join(message.split()))}", file=sys.stderr)
+    sys.exit(status)

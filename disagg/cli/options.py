@@ -1,0 +1,53 @@
+"""The options that several subcommands share."""
+
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Option
+
+from disagg.errors import DisaggError
+from transceiver.cache import ITEM_BYTES
+
+_SHORT = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8": "float8_e4m3fn", "float8": "float8_e4m3fn"}
+
+
+class DeviceName(StrEnum):
+    cpu = "cpu"
+    cuda = "cuda"
+
+
+class RouteName(StrEnum):
+    auto = "auto"
+    ucx = "ucx"
+    direct = "direct"
+
+
+Context = Annotated[str, Option(metavar="LAYOUT", help="The context worker's layout: tp=2,pp=2 or layers=20+32.")]
+Generation = Annotated[str, Option(metavar="LAYOUT", help="The generation worker's layout.")]
+Device = Annotated[DeviceName | None, Option(help="Where models and pools live. By default a GPU, if there is one.")]
+Route = Annotated[RouteName, Option(help="auto maps the sender's pool where it can, and uses UCX elsewhere.")]
+StateDtype = Annotated[str, Option(metavar="DTYPE", help="The recurrent state's dtype.")]
+BufferSize = Annotated[
+    str | None, Option(metavar="SIZE", help="Each rank's cap on transfer buffers: 256MiB on a GPU, 16MiB on the CPU.")
+]
+Json = Annotated[bool, Option("--json", help="Print JSON alone.")]
+
+
+def dtype_name(text: str, narrowest: int = 1) -> str:
+    """`narrowest` is the fewest bytes that an element may have."""
+    name, known = _SHORT.get(text.lower(), text.lower()), [n for n, size in ITEM_BYTES.items() if size >= narrowest]
+    if name not in known:
+        raise DisaggError(f"the dtype {text[:40]!r} is not supported here; use one of {', '.join(known)}")
+    return name
+
+
+def device_name(choice: DeviceName | None) -> str:
+    import torch
+
+    if choice == "cpu":
+        return "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    if choice == "cuda":
+        raise DisaggError("PyTorch sees no CUDA GPU; use --device cpu, or install a driver and a CUDA build of PyTorch")
+    return "cpu"

@@ -1,0 +1,49 @@
+"""`disagg plan`"""
+
+import json
+from typing import Annotated
+
+from typer import Option
+
+from disagg.cli import options
+from disagg.cli.output import print_table
+from disagg.geometry.config import load_config
+from disagg.geometry.families import describe
+from disagg.geometry.kinds import Dtypes
+from disagg.sizes import show_size
+from transceiver import plan as planner
+from transceiver.layout import Layout
+
+
+def plan(
+    model: Annotated[str, Option(help="A folder, a config.json, a Hugging Face id or a built-in geometry.")],
+    context: options.Context,
+    generation: options.Generation,
+    tokens: Annotated[int, Option(min=1, max=1 << 32, help="The prompt's length.")],
+    dtype: Annotated[str, Option("--dtype", metavar="DTYPE", help="Of KV and conv windows.")] = "bfloat16",
+    kv_dtype: Annotated[str | None, Option(metavar="DTYPE", help="Of KV alone, such as fp8.")] = None,
+    state_dtype: options.StateDtype = "float32",
+    as_json: options.Json = False,
+) -> None:
+    """Show which rank would send what to which. No weights are needed."""
+    source, destination = Layout.parse(context), Layout.parse(generation)
+    spec = describe(load_config(model), Dtypes(*map(options.dtype_name, (kv_dtype or dtype, dtype, state_dtype))))
+    pairs = planner.plan(spec, source, destination)
+    transfers = [(*pair, *planner.Volume(spec, pieces)(tokens)) for pair, pieces in pairs.items()]
+    if as_json:
+        entries = [dict(zip(("source", "destination", "kv_bytes", "state_bytes"), t, strict=True)) for t in transfers]
+        whole = {"kv_bytes_per_token": spec.kv_bytes_per_token, "state_bytes": spec.state_bytes}
+        return print(json.dumps(whole | {"transfers": entries}))
+    print(f"{spec.layers} layers: " + ", ".join(f"{len(group.layers)} {group.name}" for group in spec.groups))
+    print(f"KV takes {show_size(spec.kv_bytes_per_token)} a token, and state {show_size(spec.state_bytes)} a request.")
+    rows = [(rank_name(source, s), rank_name(destination, d), *_sizes(kv, state)) for s, d, kv, state in transfers]
+    rows.append(("all", "all", *_sizes(sum(t[2] for t in transfers), sum(t[3] for t in transfers))))
+    print_table((f"From context ({source})", f"To generation ({destination})", "KV", "State", "Total"), rows, 2)
+
+
+def rank_name(layout: Layout, rank: int) -> str:
+    return f"rank {rank} (stage {rank // layout.tp}, tp {rank % layout.tp})"
+
+
+def _sizes(kv: int, state: int) -> tuple[str, ...]:
+    return show_size(kv), show_size(state), show_size(kv + state)

@@ -1,0 +1,69 @@
+import functools
+import random
+import uuid
+
+import pytest
+import torch
+
+from disagg.engine import rank
+from disagg.engine.options import Options
+from disagg.engine.pair import Pair
+from disagg.models import seeded
+from disagg.models.source import open_model
+from transceiver.layout import Layout
+
+# Against transformers in fp32. In bf16 the bound is on the median token, since rounding may flip an expert's choice.
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.3}
+
+
+class Workers:
+    """Starts real workers, and measures how far their answers are from transformers'."""
+
+    def __init__(self, device, dtype, multi_gpu):
+        self.device = device.type
+        self.dtype, self.tolerance = dtype, TOLERANCES[dtype]
+        self.multi_gpu = multi_gpu
+        self.reference = functools.cache(seeded.reference)
+
+    def start(self, folder, context, generation, target=rank.run, **options):
+        layouts = Layout.parse(context), Layout.parse(generation)
+        if self.multi_gpu and (ranks := sum(layout.ranks for layout in layouts)) > torch.cuda.device_count():
+            pytest.skip(f"{context} to {generation} needs {ranks} GPUs; this host has {torch.cuda.device_count()}")
+        defaults = {"expected_tokens": (512,) * 8, "max_batch_size": 8, "transfer_timeout": 60}
+        model = open_model(str(folder), self.device, self.dtype)
+        return Pair(model, *layouts, Options(self.device, **defaults | options)).start(target=target)
+
+    def prompt(self, tokens, seed=0):
+        return random.Random(seed).choices(range(211), k=tokens)
+
+    def gap(self, pair, prompt, answer):
+        """The largest error in a chosen token's log-probability, or in the choice itself."""
+        ids = [token.id for token in answer.tokens]
+        expected = seeded.logprobs(self.reference(pair.model.folder), prompt, ids)
+        ours = torch.tensor([token.logprob for token in answer.tokens])
+        chosen, best = expected[range(len(ids)), ids], expected.max(-1).values
+        errors = torch.maximum((ours - chosen).abs(), (ours - best).abs())
+        return float(errors.max() if self.dtype == "float32" else errors.median())
+
+    def check(self, pair, prompt, max_tokens=8, salt=None, **options):
+        """With no salt, the request shares nothing with any other."""
+        answer = pair.wait(pair.submit(prompt, max_tokens, True, salt or str(uuid.uuid4()), **options))
+        assert len(answer.tokens) == max_tokens
+        assert self.gap(pair, prompt, answer) < self.tolerance
+        # Nothing was recomputed: every byte that the generation ranks lacked came over.
+        held = sum(
+            len(shard.layers_of(group))
+            * shard.layer_bytes(group)
+            * group.count(len(prompt), answer.transfer.kept_tokens)
+            for shard in pair.layouts["generation"].shards(pair.model.spec)
+            for group in pair.model.spec.groups
+        )
+        assert salt or answer.transfer.kept_tokens == answer.prefill.cached_tokens == 0
+        assert sum(flow.kv_bytes + flow.state_bytes for flow in answer.transfer.flows) == held
+        assert pair.options.route in ("auto", *{flow.route for flow in answer.transfer.flows})
+        return answer
+
+
+@pytest.fixture(scope="session")
+def workers(device, request):
+    return Workers(device, request.config.getoption("--dtype"), request.config.getoption("--multi-gpu"))

@@ -1,0 +1,59 @@
+"""Several requests at once."""
+
+import time
+
+import psutil
+import pytest
+
+from disagg.errors import DisaggError
+from tests.integration import spoil
+
+pytestmark = pytest.mark.workers
+
+
+@pytest.mark.parametrize("name", [pytest.param("nemotron-moe", marks=pytest.mark.gpu), "qwen3-next"])
+def test_requests_that_join_a_running_batch_answer_as_they_do_alone(workers, checkpoint, name, route):
+    prompts = [workers.prompt(tokens, seed=tokens) for tokens in (33, 1, 90, 16, 47, 5)]
+    with workers.start(checkpoint(name), "tp=2", "pp=2", spoil.run_in_nan, route=route, buffer_bytes=2048) as pair:
+        alone = [workers.check(pair, prompt, 12) for prompt in prompts]
+        runner = pair.submit(workers.prompt(3), 500, ignore_eos=True)
+        while len(runner.tokens) < 3:
+            pair.poll()
+        together = [pair.submit(prompt, 12, ignore_eos=True) for prompt in prompts]
+        for prompt, answer, single in zip(prompts, together, alone, strict=True):
+            pair.wait(answer)
+            assert max(token.batch_size for token in answer.tokens) > 1
+            assert workers.gap(pair, prompt, answer) < workers.tolerance
+            if workers.dtype == "float32":
+                expected = pytest.approx([token.logprob for token in single.tokens], abs=1e-4)
+                assert [token.logprob for token in answer.tokens] == expected
+        pair.abort(runner)
+        with pytest.raises(DisaggError, match="aborted"):
+            pair.wait(runner)
+        assert workers.gap(pair, workers.prompt(3), runner) < workers.tolerance
+
+
+def test_requests_take_turns_in_pools_that_fit_one(workers, checkpoint, route):
+    folder = checkpoint("nemotron-moe")
+    with workers.start(folder, "tp=2", "pp=2", route=route, max_batch_size=1, expected_tokens=(64,)) as pair:
+        prompts = [workers.prompt(56, seed) for seed in range(4)]
+        answers = [pair.submit(prompt, 8, ignore_eos=True) for prompt in prompts]
+        pair.abort(answers[2])
+        for prompt, answer in zip(prompts, answers, strict=True):
+            if answer is answers[2]:
+                with pytest.raises(DisaggError):
+                    pair.wait(answer)
+            else:
+                assert workers.gap(pair, prompt, pair.wait(answer)) < workers.tolerance
+        assert [ended.live_bytes for ended in answers[-1].ended.values()] == [0, 0]
+
+
+@pytest.mark.gpu
+def test_an_idle_worker_does_not_spin(workers, checkpoint):
+    with workers.start(checkpoint("granite"), "tp=2", "tp=1", route="ucx") as pair:
+        workers.check(pair, workers.prompt(20))
+        ranks = [psutil.Process(process.pid) for process in pair.children.processes.values()]
+        time.sleep(0.5)
+        before = [sum(rank.cpu_times()[:2]) for rank in ranks]
+        time.sleep(1)
+        assert all(sum(rank.cpu_times()[:2]) - used < 0.15 for rank, used in zip(ranks, before, strict=True))

@@ -1,0 +1,57 @@
+"""The benchmarks check their own bytes, so they also test transfers between processes. No time is asserted."""
+
+import json
+
+import pytest
+
+from disagg.bench import pool, transfer
+from disagg.bench.contents import Contents
+from disagg.bench.workloads import METHODS, Workload
+from disagg.geometry.config import load_config
+from disagg.geometry.families import describe
+from disagg.geometry.kinds import Dtypes
+from tests import checkpoints
+from tests.caches import hybrid
+from tests.integration.command import lines
+from transceiver.layout import Layout, Shard
+
+
+@pytest.mark.gpu
+def test_a_913_mb_state_crosses_a_64_mib_buffer_and_neither_process_grows_past_the_cap(device):
+    cap, spec = 64 << 20, describe(load_config("Nemotron-H-56B"), Dtypes())
+    result = transfer.measure(Workload("56B", spec, Layout(), Layout(), 1), "ucx", device.type, 1, cap)
+    assert result.bytes == 912_605_184 + 40_960
+    assert result.buffer_bytes == cap and result.growth_bytes < cap // 8
+
+
+@pytest.mark.gpu
+def test_32_transfers_at_once_between_processes(device, route):
+    workload = Workload("many", hybrid("MAD", heads=6, groups=3), Layout(2), Layout(3), 37, requests=32)
+    result = transfer.measure(workload, route, device.type, 2, 1 << 16)
+    assert result.runs == 2 and result.buffer_bytes <= 1 << 16
+
+
+@pytest.mark.parametrize("kind", [0, 1])
+def test_the_check_notices_one_wrong_bit(device, kind):
+    workload = Workload("", hybrid(), Layout(), Layout(), 20)
+    contents = Contents(workload, Shard(workload.spec, Layout(), 0), 16, device, 0)
+    contents.fill()
+    assert contents.intact()
+    contents.pool.data[contents.tables[0][kind][0] * contents.pool.paging.page_bytes] ^= 1
+    assert not contents.intact()
+
+
+def test_every_method_runs_on_any_model_and_the_chart_is_drawn(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(checkpoints.NEMOTRON))
+    layouts, chart = ("--context", "tp=2", "--generation", "pp=2"), tmp_path / "chart.png"
+    (output,) = lines("bench", "transfer", "--model", tmp_path, *layouts, "--tokens", 70, "--runs", 2, "--chart", chart)
+    assert [result["method"] for result in output["results"]] == list(METHODS)
+    assert len({result["bytes"] for result in output["results"]}) == 1
+    assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_one_budget_waits_only_when_full_and_hits_most_of_a_chat(monkeypatch):
+    monkeypatch.setattr(pool, "_SHARES", [0.25, 0.75])
+    result = pool.measure("Nano", describe(load_config("Nemotron-3-Nano"), Dtypes()), 4 << 30)
+    assert result.unified.least_fill > 0.9 > result.split.least_fill
+    assert result.unified.hits_ample > 0.9 and result.unified.steps < result.split.steps
