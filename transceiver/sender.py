@@ -78,6 +78,7 @@ class Sender(Rank):
     def _ended(self, offer: Outgoing) -> None:
         self._leases.revoke(offer.lease)
         del self._offers[offer.key]
+        self.keys.record(offer.key, str(offer.error or "it has been collected"))
 
     def _handle(self, channel: Channel, message: m.Message) -> None:
         match message:
@@ -125,7 +126,8 @@ class Sender(Rank):
             case m.Want(key, id) if key in self._offers:
                 self._offers[key].show(id, channel, channel.send)
             case m.Want(key, id) if key in self.keys:
-                channel.send(m.Revoked(key, id, m.Failure.of(Cancelled(f"the offer of {key!r} has ended"))))
+                ended = Cancelled(f"the offer of {key!r} has ended: {self.keys.cause(key)}")
+                channel.send(m.Revoked(key, id, m.Failure.of(ended)))
             case m.Want(key, id):
                 session.wants[key] = id
             case m.Ask(key, id, have) if session.packer:

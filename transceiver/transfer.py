@@ -96,16 +96,24 @@ class UsedKeys:
     """The most recent keys. A key names one transfer, so a late message can never be taken for a newer one's."""
 
     def __init__(self) -> None:
-        self._keys: OrderedDict[str, None] = OrderedDict()
+        self._keys: OrderedDict[str, str] = OrderedDict()
 
     def __contains__(self, key: str) -> bool:
         return key in self._keys
+
+    def cause(self, key: str) -> str:
+        return self._keys[key]
+
+    def record(self, key: str, cause: str) -> None:
+        """Remember why that transfer ended, for a peer that asks late."""
+        if key in self._keys:
+            self._keys[key] = cause[:200]
 
     def claim(self, key: str) -> None:
         if len(key) > MAX_KEY_LENGTH:
             raise SetupError(f"a key of {len(key)} characters is too long; use at most {MAX_KEY_LENGTH}")
         if key in self._keys:
             raise SetupError(f"the key {key!r} has been used; give each transfer a new one")
-        self._keys[key] = None
+        self._keys[key] = ""
         if len(self._keys) > _REMEMBERED_KEYS:
             self._keys.popitem(last=False)

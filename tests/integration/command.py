@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -15,7 +16,9 @@ from tests.transceiver.rig import eventually
 def started(*arguments, program=(sys.executable, "-m", "disagg"), **options):
     command = [*program, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, start_new_session=True, **pipes, **options) as process:
+    # A shell's background job ignores SIGINT, and so would its children. A handler is not inherited.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with subprocess.Popen(command, start_new_session=True, **pipes | options) as process:
         try:
             yield process
         finally:
