@@ -1,10 +1,11 @@
 """A receiving rank's links to one sending worker: the handshake, and the choice of a route for each sending rank."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 from transceiver import messages as m
+from transceiver.address import Address
 from transceiver.control import Channel
 from transceiver.copy.jobs import Jobs
 from transceiver.errors import Incompatible, ProtocolError, SetupError, TimedOut, TransferError
@@ -17,12 +18,14 @@ from transceiver.routes.inflow import Route
 from transceiver.routes.unpacker import Unpacker
 from transceiver.sharing import Unmappable
 
+_RENEW_SECONDS = 1.0
+
 
 class Link:
     """To one sending rank."""
 
-    def __init__(self, rank: int, number: int, dial: Callable[["Link"], Channel]) -> None:
-        self.rank, self.number = rank, number
+    def __init__(self, rank: int, dial: Callable[["Link"], Channel]) -> None:
+        self.rank = rank
         self.route: Route | None = None
         self.welcomed = self.ready = False
         self.volume: Callable[[int, int], tuple[int, int]] = lambda tokens, have: (0, 0)
@@ -35,13 +38,15 @@ class Link:
 class Connection:
     """Rank 0 links to every sending rank, so that each learns the outcome. Other ranks link to their own sources."""
 
-    def __init__(self, owner: Rank, address: str, numbers: Iterator[int], closed: Callable[[], None]) -> None:
+    def __init__(self, owner: Rank, address: Address, closed: Callable[[], None]) -> None:
         self.error: TransferError | None = None
         self.settled = threading.Event()
         """Set once it is ready or has failed."""
         self.transfers: dict[str, Incoming] = {}
         self.links: list[Link] = []
-        self._owner, self._address, self._numbers, self._on_close = owner, address, numbers, closed
+        self._owner, self._address, self._on_close = owner, address, closed
+        self._name = f"the sender at {address.endpoint}"
+        self._next_renewal = 0.0
         self._deadline = owner.settings.clock() + owner.settings.timeout
         self._sender: m.Welcome | None = None
         self._dial(0, address)
@@ -51,11 +56,15 @@ class Connection:
         if self.settled.is_set():
             incoming.connected(self._sources())
 
-    def expire(self) -> None:
-        if not self.settled.is_set() and self._owner.settings.clock() > self._deadline:
-            self.close(
-                TimedOut(f"no handshake with the sender at {self._address} in {self._owner.settings.timeout:g} s")
-            )
+    def tick(self) -> None:
+        now = self._owner.settings.clock()
+        if not self.settled.is_set() and now > self._deadline:
+            self.close(TimedOut(f"no handshake with {self._name} in {self._owner.settings.timeout:g} s"))
+        elif self.settled.is_set() and now >= self._next_renewal:
+            self._next_renewal = now + _RENEW_SECONDS
+            if ids := tuple(each.id for each in self.transfers.values() if each.id and not each.failing):
+                for link in self._sources():
+                    link.send(m.Renew(ids))
 
     def close(self, error: TransferError) -> None:
         if self.error:
@@ -66,7 +75,7 @@ class Connection:
             incoming.fail(error)
         self._owner.loop.flush()
         for link in self.links:
-            link.send(m.Goodbye())
+            link.send(m.Refused(m.Failure.of(error)))
             self._owner.control.hang_up(link.channel)
             if link.route:
                 link.route.close()
@@ -75,9 +84,9 @@ class Connection:
     def _sources(self) -> list[Link]:
         return [link for link in self.links if link.route or self._owner.shard.rank == 0]
 
-    def _dial(self, rank: int, address: str) -> None:
+    def _dial(self, rank: int, address: Address) -> None:
         owner = self._owner
-        link = Link(rank, next(self._numbers), lambda link: owner.control.dial(address, partial(self._handle, link)))
+        link = Link(rank, lambda link: owner.control.dial(address, partial(self._handle, link)))
         self.links.append(link)
         link.send(m.Hello(owner.facts, owner.shard.layout, owner.shard.rank))
 
@@ -89,9 +98,9 @@ class Connection:
                 try:
                     self._welcomed(link, message)
                 except Exception as error:  # A kernel may fail to compile, too. Nobody should wait for the deadline.
-                    self.close(Incompatible(f"no route to rank {link.rank} of the sender at {self._address}: {error}"))
+                    self.close(Incompatible(f"no route to rank {link.rank} of {self._name}: {error}"))
             case m.Warm() if isinstance(link.route, Unpacker):
-                link.route.on_warm(partial(self._warmed, link))
+                link.route.on_warm()
             case m.Chunk() if isinstance(link.route, Unpacker):
                 incoming = self._find(link, message.key, message.id)
                 link.route.on_chunk(incoming.flows[link] if incoming else None, message)
@@ -118,7 +127,7 @@ class Connection:
         if link.rank == 0:
             for rank in range(1, layout.ranks):
                 if shard.rank == 0 or (rank, shard.rank) in pairs:
-                    self._dial(rank, addresses[rank])
+                    self._dial(rank, Address.parse(addresses[rank]).via(self._address.host))
         if pieces := pairs.get((link.rank, shard.rank)):
             link.volume = Volume(shard.spec, pieces)
             link.route = self._choose(link, welcome, pieces)
@@ -135,14 +144,15 @@ class Connection:
                 return Direct(welcome.export, source, pieces, owner.memory, owner.lane)
             except Unmappable as error:
                 unmappable = error
-        if not owner.ucx or not owner.buffer:
+        if not owner.ucx or not owner.buffer or not welcome.ucx:
             raise Unmappable(f"{unmappable}; allow the UCX route")
         jobs = Jobs(pieces, None, owner.memory.placement)
-        return Unpacker(jobs, owner.lane, owner.buffer, owner.ucx, link.number, link.send)
+        return Unpacker(jobs, owner.lane, owner.buffer, owner.ucx, welcome.ucx, link.send, partial(self._warmed, link))
 
     def _warmed(self, link: Link, error: Exception | None) -> None:
         if error:
-            return self.close(TransferError(f"UCX cannot reach the sender at {self._address}: {error}"))
+            kind = type(error) if isinstance(error, TransferError) else TransferError
+            return self.close(kind(f"UCX cannot reach {self._name}: {error}"))
         link.ready = True
         if not self.settled.is_set() and all(each.ready for each in self.links):
             self.settled.set()

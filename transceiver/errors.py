@@ -31,3 +31,7 @@ class TimedOut(TransferError):
 
 class LeaseLost(TransferError):
     """The sender took its blocks back before the receiver had read them."""
+
+
+class PeerLost(TransferError):
+    """A rank that takes part is dead, frozen or out of reach."""

@@ -231,9 +231,10 @@ class Incoming(Transfer):
     def _land(self, flows: list[tuple[Source, Inflow]], have: int) -> None:
         self._landed = True
         self.note = next((flow.note or b"" for source, flow in flows if source.rank == 0), b"")
+        rank = self._placement.shard.rank
         moved = tuple(
-            m.Flow(source.rank, self._placement.shard.rank, source.route.name, *source.volume(self.tokens, have))
+            m.Flow(source.rank, rank, route.name, route.transport, *source.volume(self.tokens, have))
             for source, _ in flows
-            if source.route
+            if (route := source.route)
         )
         self._report(m.Report(self.key, self.id or b"", None, moved, self._moving_seconds))

@@ -51,5 +51,8 @@ class LeaseReader:
     def __init__(self, handle: sharing.Handle) -> None:
         self._words = sharing.HostMapping(handle).bytes[: handle.size // 8 * 8].view(np.int64)
 
+    def close(self) -> None:
+        self._words = self._words[:0].copy()
+
     def holds(self, lease: Lease) -> bool:
         return 0 <= lease.word < len(self._words) and lease.value > 0 and self._words[lease.word] == lease.value

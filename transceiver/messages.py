@@ -15,7 +15,7 @@ MAX_MESSAGE_BYTES = 16 << 20
 MAX_KEY_LENGTH = 256
 MAX_NOTE_BYTES = 1 << 20
 
-_ERRORS = {kind.__name__: kind for kind in (errors.Incompatible, errors.Cancelled, errors.TimedOut, errors.LeaseLost)}
+_ERRORS = {kind.__name__: kind for kind in errors.TransferError.__subclasses__()}
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,8 @@ class Welcome:
     export: Export | None
     unmappable: str
     """Why there is no export."""
+    ucx: bytes
+    """Its UCX worker's address, unless it is held to the direct route."""
 
 
 @dataclass(frozen=True)
@@ -81,8 +83,10 @@ class Warm:
 
 
 @dataclass(frozen=True)
-class Goodbye:
-    pass
+class Renew:
+    """The receiver still wants these transfers, so their offers must not lapse."""
+
+    ids: tuple[bytes, ...]
 
 
 # One transfer, from the receiver.
@@ -182,6 +186,7 @@ class Flow:
     source: int
     destination: int
     route: str
+    transport: str
     kv_bytes: int
     state_bytes: int
 
@@ -205,7 +210,7 @@ class Verdict:
 
 
 Message = (
-    (Hello | Welcome | Refused | OpenUcx | Warm | Goodbye)
+    (Hello | Welcome | Refused | OpenUcx | Warm | Renew)
     | (Want | Ask | Close | Ready | Offer | Chunk | Sent | Revoked)
     | (Join | Begin | Report | Verdict)
 )

@@ -60,6 +60,10 @@ class Outgoing(Transfer):
 
     # The rest is for the transceiver itself, under the lock.
 
+    @property
+    def patience(self) -> float:
+        return min(self._settings.lease, self._settings.timeout)
+
     def show(self, id: bytes, peer: object, send: Callable[[Message], None]) -> None:
         """Send the offer to a rank of the first worker that wants it."""
         if self.id not in (None, id):

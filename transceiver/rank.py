@@ -1,16 +1,17 @@
 """What a sending rank and a receiving rank both own: memory, a loop, sockets, a lane, a buffer and a UCX worker."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Self
 
 from transceiver import cuda
+from transceiver.address import Address
 from transceiver.buffer import TransferBuffer
 from transceiver.control import Channel, Control
 from transceiver.copy.lane import open_lane
-from transceiver.errors import Cancelled, Incompatible, ProtocolError, SetupError
-from transceiver.loop import Loop, log
+from transceiver.errors import Cancelled, Incompatible, PeerLost, ProtocolError, SetupError, TransferError
+from transceiver.loop import Loop
 from transceiver.memory import Memory
 from transceiver.messages import Join, Message, Refused
 from transceiver.transfer import Settings, Transfer, UsedKeys
@@ -30,23 +31,26 @@ class Rank(ABC):
         self.facts = self.shard.spec.fields() | settings.identity
         self.keys = UsedKeys()
         self.closed = False
+        self.error: TransferError | None = None
+        """Set once another rank of this worker is lost."""
+        self._members: dict[Channel, int] = {}
         self.loop = Loop(self._tick, LINGER_SECONDS[memory.device.type], cuda.context(memory.device))
         self._resources = ExitStack()
         self.buffer: TransferBuffer | None = None
         self.ucx: Ucx | None = None
         try:
-            self.control = Control(settings.host, self._handle, self.loop)
+            self.control = Control(settings, self._from_caller, self.loop)
             self._resources.callback(self.control.close)
             self.loop.sources.append(self.control)
-            self.address = self.control.address
+            self.address = str(self.control.address._replace(host=settings.advertise or self.control.host))
             self.lane = open_lane(memory.device, self.loop)
             self._resources.callback(self.lane.close)
             if settings.route != "direct":
                 self.buffer = TransferBuffer(memory.device, settings.buffer_bytes)
-                self.ucx = Ucx(self.buffer.data, settings.host, self.loop, self._arrived)
+                self.ucx = Ucx(self.buffer.data, self.control.host, settings, self.loop, self._arrived)
                 self._resources.callback(self.ucx.close)
                 self.loop.sources.append(self.ucx)
-            self.leader = self.control.dial(leader, self._from_leader) if leader else None
+            self.leader = self.control.dial(Address.parse(leader), self._from_leader) if leader else None
         except BaseException:
             self._stop()
             raise
@@ -59,9 +63,7 @@ class Rank(ABC):
             if self.closed:
                 return
             self.closed = True
-            for transfer in list(self._transfers()):
-                transfer.abandon(Cancelled(f"transfer {transfer.key!r} was cancelled, as its rank is closing"))
-            self._hang_up()
+            self._give_up(lambda transfer: Cancelled(f"transfer {transfer.key!r} was cancelled: its rank is closing"))
         self._stop()
 
     def __enter__(self) -> Self:
@@ -80,10 +82,33 @@ class Rank(ABC):
     def _check_open(self) -> None:
         if self.closed:
             raise SetupError(f"this {type(self).__name__} is closed")
+        if self.error:
+            raise self.error
+
+    def _break(self, error: TransferError) -> None:
+        """Messages between this worker's ranks may have been lost, so they could no longer agree."""
+        if not self.error and not self.closed:
+            self.error = error
+            self._give_up(lambda transfer: error)
+            self.settings.broken(error)
+
+    def _give_up(self, why: Callable[[Transfer], TransferError]) -> None:
+        for transfer in list(self._transfers()):
+            transfer.abandon(why(transfer))
+        self._hang_up(self.error or Cancelled(f"the {type(self).__name__.lower()} has closed"))
+
+    def _from_caller(self, channel: Channel, message: Message) -> None:
+        if isinstance(message, Refused) and channel in self._members:
+            return self._break(PeerLost(f"rank {self._members[channel]} of this worker is dead or frozen"))
+        if isinstance(message, Join):
+            self._check_join(message)
+            self._members[channel] = message.rank
+        self._handle(channel, message)
 
     def _check_join(self, join: Join) -> None:
         self.compare(join.facts, f"its rank {join.rank}")
-        if self.leader or join.layout != self.shard.layout or not 0 < join.rank < join.layout.ranks:
+        vacant = 0 < join.rank < join.layout.ranks and join.rank not in self._members.values()
+        if self.leader or join.layout != self.shard.layout or not vacant:
             raise Incompatible(
                 f"rank {join.rank} of {join.layout} cannot join rank {self.shard.rank} of {self.shard.layout}"
             )
@@ -93,16 +118,18 @@ class Rank(ABC):
         self._resources.close()
 
     def _tick(self) -> None:
+        self.control.tick()
         for transfer in list(self._transfers()):
             transfer.expire()
 
     def _from_leader(self, channel: Channel, message: Message) -> None:
         if not isinstance(message, Refused):
             raise ProtocolError(f"rank 0 sent {type(message).__name__}")
-        log.error("rank 0 refused rank %d: %s", self.shard.rank, message.failure.reason)
+        self._break(PeerLost(f"rank {self.shard.rank} has lost rank 0: {message.failure.reason}"))
 
     def _arrived(self, arrival: Arrival) -> None:
-        log.warning("ignored a UCX message with the tag %x", arrival.tag)
+        if self.ucx:
+            self.ucx.discard(arrival)
 
     @abstractmethod
     def _handle(self, channel: Channel, message: Message) -> None:
@@ -112,4 +139,4 @@ class Rank(ABC):
     def _transfers(self) -> Iterable[Transfer]: ...
 
     @abstractmethod
-    def _hang_up(self) -> None: ...
+    def _hang_up(self, error: TransferError) -> None: ...

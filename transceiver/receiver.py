@@ -1,17 +1,17 @@
 """One rank of the receiving worker: it keeps the connections to senders and the transfers that it expects."""
 
 from collections.abc import Iterable
-from itertools import count
 
 from transceiver import messages as m
+from transceiver.address import Address
 from transceiver.agreement import Follower, Leader
 from transceiver.connection import Connection
 from transceiver.control import Channel
-from transceiver.errors import Cancelled, ProtocolError, SetupError
+from transceiver.errors import ProtocolError, SetupError, TransferError
 from transceiver.incoming import Incoming
 from transceiver.memory import Memory
 from transceiver.rank import Rank
-from transceiver.routes.unpacker import TAG_BITS, Unpacker, fetch
+from transceiver.routes.unpacker import Unpacker
 from transceiver.transfer import Settings
 from transceiver.ucx import Arrival
 
@@ -22,8 +22,6 @@ class Receiver(Rank):
     def __init__(self, memory: Memory, settings: Settings | None = None, leader: str | None = None) -> None:
         self._connections: dict[str, Connection] = {}
         self._incoming: dict[str, Incoming] = {}
-        self._link_numbers = count(1)
-        self._followers: dict[Channel, int] = {}
         super().__init__(memory, settings or Settings(), leader)
         self._agreement: Leader | Follower = (
             Follower(self.leader.send, self.settings, self.keys.__contains__)
@@ -74,7 +72,7 @@ class Receiver(Rank):
             del self._connections[sender]
 
         if sender not in self._connections:
-            self._connections[sender] = Connection(self, sender, self._link_numbers, closed)
+            self._connections[sender] = Connection(self, Address.parse(sender), closed)
         return self._connections[sender]
 
     def _transfers(self) -> Iterable[Incoming]:
@@ -83,11 +81,9 @@ class Receiver(Rank):
     def _handle(self, channel: Channel, message: m.Message) -> None:
         match message, self._agreement:
             case m.Join() as join, Leader() as leader:
-                self._check_join(join)
-                self._followers[channel] = join.rank
                 leader.join(join.rank, channel.send)
-            case m.Report() as report, Leader() as leader if channel in self._followers:
-                leader.report(report, self._followers[channel])
+            case m.Report() as report, Leader() as leader if channel in self._members:
+                leader.report(report, self._members[channel])
             case _:
                 raise ProtocolError(f"a receiver was sent an unexpected {type(message).__name__}")
 
@@ -100,17 +96,16 @@ class Receiver(Rank):
     def _arrived(self, arrival: Arrival) -> None:
         for connection in self._connections.values():
             for link in connection.links:
-                if link.number == arrival.tag >> TAG_BITS and isinstance(link.route, Unpacker):
+                if isinstance(link.route, Unpacker) and link.route.awaits(arrival):
                     return link.route.on_arrival(arrival)
-        if self.buffer and self.ucx:
-            fetch(self.buffer, self.ucx, arrival)
+        super()._arrived(arrival)
 
     def _tick(self) -> None:
         for connection in list(self._connections.values()):
-            connection.expire()
+            connection.tick()
         super()._tick()
         self._agreement.tick()
 
-    def _hang_up(self) -> None:
+    def _hang_up(self, error: TransferError) -> None:
         for connection in list(self._connections.values()):
-            connection.close(Cancelled("the receiver has closed"))
+            connection.close(error)

@@ -83,13 +83,12 @@ class Sender(Rank):
     def _handle(self, channel: Channel, message: m.Message) -> None:
         match message:
             case m.Join():
-                self._check_join(message)
                 self._addresses[message.rank] = message.address
                 self._welcome()
             case m.Hello():
                 self._greet(channel, message)
-            case m.Goodbye():
-                self._drop(channel, Cancelled("the receiver has closed the link"))
+            case m.Refused():
+                self._drop(channel, message.failure.error())
             case _ if channel not in self._sessions:
                 raise Incompatible("the sender does not know this receiver: one of them has restarted")
             case _:
@@ -97,8 +96,10 @@ class Sender(Rank):
 
     def _greet(self, channel: Channel, hello: m.Hello) -> None:
         self.compare(hello.facts, "the receiver")
-        if channel in self._sessions or self.closed:
+        if channel in self._sessions:
             raise ProtocolError("an unexpected Hello")
+        if self.closed or self.error:
+            raise Incompatible("the sender has stopped")
         pairs = plan(self.shard.spec, self.shard.layout, hello.layout)
         self._sessions[channel] = Session(pairs.get((self.shard.rank, hello.rank), ()))
         self._unwelcomed.append(channel)
@@ -108,7 +109,8 @@ class Sender(Rank):
         """Rank 0 answers only once it can name every rank."""
         if self.leader or len(self._addresses) == self.shard.layout.ranks:
             addresses = () if self.leader else tuple(address for _, address in sorted(self._addresses.items()))
-            welcome = m.Welcome(self.shard.layout, self.shard.rank, addresses, self._export, self._unmappable)
+            ucx = self.ucx.address if self.ucx else b""
+            welcome = m.Welcome(self.shard.layout, self.shard.rank, addresses, self._export, self._unmappable, ucx)
             while self._unwelcomed:
                 self._unwelcomed.pop().send(welcome)
 
@@ -120,7 +122,9 @@ class Sender(Rank):
                 jobs = Jobs(session.pieces, self.memory.placement, None)
                 broken = partial(self._drop, channel)
                 try:
-                    session.packer = Packer(jobs, self.lane, self.buffer, self.ucx, message, channel.send, broken)
+                    session.packer = Packer(
+                        jobs, self.lane, self.buffer, self.ucx, message, channel.send, broken, self.settings.clock
+                    )
                 except Exception as error:  # A kernel may fail to compile. Nobody should wait for the deadline.
                     broken(TransferError(f"the sender cannot open the UCX route: {error}"))
             case m.Want(key, id) if key in self._offers:
@@ -133,6 +137,11 @@ class Sender(Rank):
             case m.Ask(key, id, have) if session.packer:
                 if offer := self._shown(channel, key, id):
                     offer.readers[channel].advanced = session.packer.start(offer, have)
+            case m.Renew(ids):
+                wanted = set(ids)
+                for each in self._offers.values():
+                    if each.id in wanted and channel in each.readers:
+                        each.touch()
             case m.Close(key, id, failure):
                 session.wants.pop(key, None)
                 if offer := self._shown(channel, key, id):
@@ -158,6 +167,6 @@ class Sender(Rank):
             if session.packer and session.packer.stalled(self.settings.timeout):
                 self._drop(channel, TransferError(f"the receiver took no bytes for {self.settings.timeout:g} s"))
 
-    def _hang_up(self) -> None:
+    def _hang_up(self, error: TransferError) -> None:
         for channel in list(self._sessions):
-            self._drop(channel, Cancelled("the sender has closed"))
+            self._drop(channel, error)

@@ -9,6 +9,8 @@ from typing import Literal, Self
 
 from transceiver.errors import Cancelled, SetupError, TimedOut, TransferError
 from transceiver.messages import MAX_KEY_LENGTH
+from transceiver.network import TRANSPORTS
+from transceiver.secret import MAX_SECRETS, Secret
 
 Route = Literal["auto", "ucx", "direct"]
 _REMEMBERED_KEYS = 65536
@@ -21,18 +23,37 @@ class Settings:
     """The transfer buffer's cap; by default it suits the device."""
     timeout: float = 60.0
     """A transfer fails after this many seconds without progress."""
+    lease: float = 60.0
+    """An offer that no receiver renews lapses this many seconds after its last progress."""
+    liveness: float = 5.0
+    """A dead or frozen peer is noticed within this many seconds."""
     host: str = "127.0.0.1"
+    """Where to listen. Beyond loopback that needs a secret."""
+    advertise: str | None = None
+    """The host at which peers reach this rank, if it is not `host`."""
+    ports: range | None = None
+    secrets: tuple[Secret, ...] = ()
+    """Two ranks talk if they have one of these in common."""
+    transport: str | None = None
+    """Refuse a link that is slower than this one of `network.TRANSPORTS`."""
     identity: dict[str, str] = field(default_factory=dict)
     """Facts about the model that must be equal on both sides, such as a digest of its weights."""
     changed: Callable[[], None] = lambda: None
     """Called when an offer arrives or a transfer ends, on any thread. It must not block."""
+    broken: Callable[[TransferError], None] = lambda error: None
+    """Called, likewise, when another rank of this worker is lost. This rank then serves no more."""
     clock: Callable[[], float] = time.monotonic
 
     def __post_init__(self) -> None:
         if self.route not in ("auto", "ucx", "direct"):
             raise SetupError(f"there is no route {self.route!r}; use auto, ucx or direct")
-        if not self.timeout > 0:
-            raise SetupError(f"a timeout of {self.timeout} seconds is impossible; give a positive one")
+        for name in ("timeout", "lease", "liveness"):
+            if not getattr(self, name) > 0:
+                raise SetupError(f"a {name} of {getattr(self, name)} seconds is impossible; give a positive one")
+        if len(self.secrets) > MAX_SECRETS:
+            raise SetupError(f"there are {len(self.secrets)} secrets; give one, or two while they rotate")
+        if self.transport not in (None, *TRANSPORTS):
+            raise SetupError(f"there is no transport {self.transport!r}; use {', '.join(TRANSPORTS)}")
 
 
 class Transfer:
@@ -79,12 +100,16 @@ class Transfer:
         """Fail without waiting for any other rank."""
         self.fail(error)
 
+    @property
+    def patience(self) -> float:
+        return self._settings.timeout
+
     def touch(self) -> None:
-        self._deadline = self._settings.clock() + self._settings.timeout
+        self._deadline = self._settings.clock() + self.patience
 
     def expire(self) -> None:
         if self._settings.clock() > self._deadline:
-            self.time_out(TimedOut(f"transfer {self.key!r} made no progress for {self._settings.timeout:g} s"))
+            self.time_out(TimedOut(f"transfer {self.key!r} made no progress for {self.patience:g} s"))
 
     def _announce_end(self) -> None:
         self.ended_at = self._settings.clock()

@@ -1,9 +1,8 @@
 """The one module that uses UCXX. The rank's loop drives its worker, outside the lock, since sends and receives copy."""
 
 import ctypes
-import ipaddress
 import os
-import socket
+import re
 from collections import deque
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -11,13 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from transceiver import cuda
+from transceiver import cuda, network
 from transceiver.buffer import Slot
 from transceiver.copy.lane import Done
 from transceiver.errors import SetupError
 from transceiver.loop import Loop
 from transceiver.native import address_of
 from transceiver.spin import Probe
+from transceiver.transfer import Settings
 
 # UCX reads these when it loads. The user's own values win.
 DEFAULTS = {
@@ -46,32 +46,40 @@ class Arrival(NamedTuple):
 
 class Endpoint:
     handle: Any = None
+    transport = ""
 
 
 class Ucx:
     """Sends from and receives into one registered buffer. Callbacks run under the rank's lock.
 
     No receive is posted before its message has arrived, so a peer that never sends pins nothing here. One that freezes
-    in the middle of a message keeps that slot until it wakes or dies.
+    in the middle of a message keeps that slot until its endpoint is closed.
     """
 
-    def __init__(self, buffer: torch.Tensor, host: str, loop: Loop, arrived: Callable[[Arrival], None]) -> None:
+    def __init__(
+        self, buffer: torch.Tensor, host: str, settings: Settings, loop: Loop, arrived: Callable[[Arrival], None]
+    ) -> None:
         set_defaults()
         from ucxx._lib import arr, libucxx
 
-        ucp = ctypes.CDLL("libucp.so.0", os.RTLD_NOLOAD)
+        self._ucp = ucp = ctypes.CDLL("libucp.so.0", os.RTLD_NOLOAD)
         self._api, self._array, self._buffer = libucxx, arr.Array, buffer
         self._loop, self._serial, self._arrived = loop, loop.serial, arrived
         self._on_device = cuda.context(buffer.device)
-        # UCX's TCP transport listens on every interface unless it is told which.
-        local = ipaddress.ip_address(socket.gethostbyname(host)).is_loopback
-        options = {"NET_DEVICES": "lo"} if local and "UCX_NET_DEVICES" not in os.environ else {}
+        self._required, options = settings.transport, network.ucx_options(host, settings.ports)
         with self._on_device:
             try:
                 self._context = libucxx.UCXContext(options, (libucxx.Feature.TAG, libucxx.Feature.WAKEUP))
                 self._worker = libucxx.UCXWorker(self._context)
             except libucxx.UCXError as error:
-                raise SetupError(f"UCX cannot start ({error}); check UCX_TLS and UCX_NET_DEVICES") from error
+                causes = "UCX_TLS, UCX_NET_DEVICES and the port range"
+                raise SetupError(f"UCX cannot start ({error}); check {causes}") from error
+            found = network.transports((name for name, _ in resources(self._context)), buffer.device.type)
+            if self._required and self._required not in found:
+                raise SetupError(
+                    f"{self._required} is required, and UCX has only {', '.join(found)} here; "
+                    + network.REMEDIES[self._required]
+                )
             if buffer.is_cuda and not self._context.cuda_support:
                 raise SetupError(
                     "the pool is on a GPU but UCX has no CUDA transport; add cuda_copy,cuda_ipc to UCX_TLS"
@@ -79,6 +87,7 @@ class Ucx:
             self._registration = _Registration(ucp, self._context.handle, buffer)
             self._worker.init_blocking_progress_mode()
             self.address: bytes = self._worker.address.tobytes()
+        self._nowhere = arr.Array(bytearray(1))
         self._commands: deque[Callable[[], None]] = deque()
         self._pending: list[tuple[Any, Done]] = []
         self._unclaimed: list[Arrival] = []
@@ -91,12 +100,15 @@ class Ucx:
         def create() -> None:
             remote = self._api.UCXAddress.create_from_buffer(address)
             endpoint.handle = self._worker.create_endpoint_from_worker_address(remote, True)
+            device = self._buffer.device.type
+            endpoint.transport = ["other", *network.transports(_lanes(self._ucp, endpoint.handle.handle), device)][-1]
+            network.require(self._required, endpoint.transport, device, "the peer")
 
         self._submit(create, done)
         return endpoint
 
     def disconnect(self, endpoint: Endpoint) -> None:
-        """Sends that are still under way end with an error."""
+        """Sends and receives that are still under way end with an error."""
 
         def close() -> None:
             handle, endpoint.handle = endpoint.handle, None
@@ -113,12 +125,18 @@ class Ucx:
 
         self._submit(post, done)
 
-    def receive(self, arrival: Arrival, slot: Slot, done: Done) -> None:
+    def receive(self, endpoint: Endpoint, arrival: Arrival, slot: Slot, done: Done) -> None:
         def post() -> Any:
+            if endpoint.handle is None:
+                self.discard(arrival)
+                raise ConnectionError("the UCX endpoint is closed")
             self._unclaimed.remove(arrival)
             return self._worker.tag_recv_with_handle(self._wrap(slot), arrival.probe)
 
         self._submit(post, done)
+
+    def discard(self, arrival: Arrival) -> None:
+        self._submit(lambda: self._refuse(arrival), lambda _: None)
 
     def poll(self) -> bool:
         busy = bool(self._commands)
@@ -138,12 +156,16 @@ class Ucx:
         with self._on_device:
             while self._commands:
                 self.poll()
-            for arrival in self._unclaimed:
-                # A receive with no room ends the sender's request, and moves no bytes.
-                self._worker.tag_recv_with_handle(self._array(bytearray(1)), arrival.probe)
+            for arrival in list(self._unclaimed):
+                self._refuse(arrival)
             self._pending.clear()
             self._registration.release()
             del self._worker, self._context
+
+    def _refuse(self, arrival: Arrival) -> Any:
+        """A receive with no room ends the sender's request, and moves no bytes."""
+        self._unclaimed.remove(arrival)
+        return self._worker.tag_recv_with_handle(self._nowhere, arrival.probe)
 
     def _wrap(self, slot: Slot) -> Any:
         if self._buffer.is_cuda:
@@ -182,6 +204,26 @@ class Ucx:
             else:
                 self._serial(done, None)
         return probe.matched or bool(finished)
+
+
+def resources(context: Any = None) -> list[tuple[str, str]]:
+    """The transports that UCX has here, each with its device. Asking opens no port."""
+    if context is None:
+        set_defaults()
+        from ucxx._lib import libucxx
+
+        context = libucxx.UCXContext({}, (libucxx.Feature.TAG,))
+    return [found for found in re.findall(r"resource \d+ .* (\w+)/(\S+)", context.info) if found[0] != "self"]
+
+
+def _lanes(ucp: ctypes.CDLL, endpoint: int) -> list[str]:
+    """The transports that UCX chose for an endpoint. UCXX's Python layer has no `ucp_ep_query`, so this calls it."""
+    names = (ctypes.c_char_p * 2 * 64)()
+    # ucp_ep_attr_t, in words: the mask, a name (4), two socket addresses (32), and the entries, their count and size.
+    attributes = (ctypes.c_uint64 * 41)(1 << 3, *[0] * 36, ctypes.addressof(names), len(names), ctypes.sizeof(names[0]))
+    if ctypes.c_int8(ucp.ucp_ep_query(ctypes.c_void_p(endpoint), attributes)).value:
+        return []
+    return [(transport or b"").decode() for transport, _ in names[: attributes[38]]]
 
 
 class _Registration:

@@ -12,7 +12,7 @@ from disagg.errors import DisaggError
 from transceiver.errors import TransceiverError
 
 _EXTRAS = {
-    "engine": ("transformers", "safetensors", "huggingface_hub", "psutil"),
+    "engine": ("transformers", "safetensors", "huggingface_hub"),
     "bench": ("nixl_cu13", "matplotlib"),
 }
 

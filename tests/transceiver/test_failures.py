@@ -177,7 +177,7 @@ def test_bad_messages_are_counted_and_service_goes_on(route):
     junk += [msgpack.packb([1, "Hello", [{}, [0, 1, []], 0]]), b"\x91" * 5000]
     junk += [messages.CODEC.encode(messages.Join({}, hybrid_layout, 1, "elsewhere:1"))]
     with Rig(route) as rig, zmq.Context() as context, context.socket(zmq.DEALER) as stranger:
-        stranger.connect(f"tcp://{rig.address}")
+        stranger.connect(f"tcp://{rig.senders[0].control.address.endpoint}")
         for data in junk:
             stranger.send(data)
         eventually(lambda: rig.senders[0].control.rejected == len(junk))

@@ -21,6 +21,7 @@ class Direct:
     def __init__(self, export: Export, source: Shard, pieces: Sequence[Piece], memory: Memory, lane: Lane) -> None:
         """Raises `Unmappable` where the two ranks cannot share memory."""
         self._lane = lane
+        self.transport = "cuda_ipc" if memory.device.type == "cuda" else "shm"
         self._leases = LeaseReader(export.leases)
         self._mappings = [sharing.attach(handle, memory.device) for handle in export.arenas]
         addresses = tuple(mapping.address for mapping in self._mappings)
@@ -46,8 +47,8 @@ class Direct:
             flow.landing.write(Copy(self.jobs, step, flow.source, flow.landing.tables), partial(self._copied, flow))
 
     def close(self) -> None:
-        for mapping in self._mappings:
-            self._lane.after_copies(mapping.close)
+        for close in (self._leases.close, *(mapping.close for mapping in self._mappings)):
+            self._lane.after_copies(close)
 
     def _copied(self, flow: Inflow, written: bool) -> None:
         flow.copying = False

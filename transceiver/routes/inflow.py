@@ -53,6 +53,9 @@ class Route(Protocol):
     name: str
     jobs: Jobs
 
+    @property
+    def transport(self) -> str: ...
+
     def accept(self, flow: Inflow) -> None:
         """The offer has come."""
 

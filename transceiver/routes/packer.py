@@ -1,6 +1,5 @@
 """The sending end of the UCX route: pack a chunk into a slot, send it, and give the slot back."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -38,15 +37,16 @@ class Packer:
         request: OpenUcx,
         send: Callable[[Message], None],
         broken: Callable[[TransferError], None],
+        clock: Callable[[], float],
     ) -> None:
         self._jobs, self._lane, self._buffer, self._ucx = jobs, lane, buffer, ucx
-        self._send, self._broken = send, broken
+        self._send, self._broken, self._clock = send, broken, clock
         self._tag = request.first_tag
         self._chunk_bytes = min(buffer.chunk_bytes, request.chunk_bytes) // ALIGN * ALIGN
         if self._chunk_bytes <= 0:
             raise ProtocolError(f"a receiver asked for chunks of {request.chunk_bytes} bytes")
         self._sending = 0
-        self._moved = time.monotonic()
+        self._moved = self._clock()
         lane.prepare(jobs)
         self._endpoint = ucx.connect(request.address, self._check)
         buffer.request(min(self._chunk_bytes, _WARM_BYTES), self._warm)
@@ -62,7 +62,7 @@ class Packer:
         return partial(self._queue, stream)
 
     def stalled(self, seconds: float) -> bool:
-        return self._sending > 0 and time.monotonic() - self._moved > seconds
+        return self._sending > 0 and self._clock() - self._moved > seconds
 
     def close(self) -> None:
         self._ucx.disconnect(self._endpoint)
@@ -111,19 +111,21 @@ class Packer:
     def _post(self, header: Message, slot: Slot, sent: Callable[[], None]) -> None:
         def done(error: Exception | None) -> None:
             self._sending -= 1
-            self._moved = time.monotonic()
+            self._moved = self._clock()
             self._check(error)
             if not error:
                 sent()
             slot.release()
 
         if not self._sending:
-            self._moved = time.monotonic()
+            self._moved = self._clock()
         self._sending += 1
         self._ucx.send(self._endpoint, slot, self._tag, done)
         self._tag += 1
         self._send(header)
 
     def _check(self, error: Exception | None) -> None:
-        if error:
+        if isinstance(error, TransferError):
+            self._broken(error)
+        elif error:
             self._broken(TransferError(f"UCX could not send ({error}); check UCX_TLS and UCX_NET_DEVICES"))

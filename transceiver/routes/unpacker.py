@@ -3,20 +3,21 @@
 Bytes from the network never land in the pool, so a late or stalled message cannot touch a reused block.
 """
 
+import secrets
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 
 from transceiver.buffer import Slot, TransferBuffer
 from transceiver.copy.jobs import ALIGN, Copy, Jobs, Span
-from transceiver.copy.lane import Lane
+from transceiver.copy.lane import Done, Lane
 from transceiver.errors import TransferError
 from transceiver.messages import Ask, Chunk, Message, OpenUcx
 from transceiver.routes.inflow import Inflow
 from transceiver.ucx import Arrival, Ucx
 
-TAG_BITS = 40
-"""A tag is the link's number, followed by this many bits that count its messages."""
+_MAX_AHEAD = 1 << 12
+"""A sender's buffer has fewer slots than this, so no message is further ahead of its header."""
 
 Use = Callable[[Arrival, Slot, Exception | None], None]
 
@@ -25,25 +26,37 @@ def drop(arrival: Arrival, slot: Slot, error: Exception | None) -> None:
     slot.release()
 
 
-def fetch(buffer: TransferBuffer, ucx: Ucx, arrival: Arrival, use: Use = drop) -> None:
-    """Even a message that nobody wants is fetched, since its sender's slot is held until then."""
-    buffer.request(arrival.size, lambda slot: ucx.receive(arrival, slot, partial(use, arrival, slot)))
-
-
 class Unpacker:
     """Pairs the n-th header from zmq with the n-th message from UCX, whichever comes first."""
 
     name = "ucx"
 
     def __init__(
-        self, jobs: Jobs, lane: Lane, buffer: TransferBuffer, ucx: Ucx, number: int, send: Callable[[Message], None]
+        self,
+        jobs: Jobs,
+        lane: Lane,
+        buffer: TransferBuffer,
+        ucx: Ucx,
+        sender: bytes,
+        send: Callable[[Message], None],
+        ready: Done,
     ) -> None:
-        self.jobs, self._buffer, self._ucx, self._send = jobs, buffer, ucx, send
-        self._tag = number << TAG_BITS
+        self.jobs, self._buffer, self._ucx, self._send, self._ready = jobs, buffer, ucx, send, ready
+        # UCX lets anyone connect. Only a sender that has passed the handshake learns the tags that are accepted.
+        self._tag = secrets.randbits(63)
         self._uses: deque[Use] = deque()
         self._arrivals: dict[int, Arrival] = {}
         lane.prepare(jobs)
+        # Nothing is sent through it. UCX joins it to the sender's, so closing it ends a receive that has stalled.
+        self._endpoint = ucx.connect(sender, lambda error: ready(error) if error else None)
         send(OpenUcx(ucx.address, self._tag, buffer.chunk_bytes))
+
+    @property
+    def transport(self) -> str:
+        return self._endpoint.transport
+
+    def awaits(self, arrival: Arrival) -> bool:
+        return 0 <= arrival.tag - self._tag < _MAX_AHEAD and arrival.tag not in self._arrivals
 
     def accept(self, flow: Inflow) -> None:
         """The sender reads its own tables."""
@@ -56,12 +69,13 @@ class Unpacker:
 
     def close(self) -> None:
         while self._arrivals:
-            fetch(self._buffer, self._ucx, self._arrivals.popitem()[1])
+            self._ucx.discard(self._arrivals.popitem()[1])
+        self._ucx.disconnect(self._endpoint)
 
-    def on_warm(self, done: Callable[[Exception | None], None]) -> None:
+    def on_warm(self) -> None:
         def use(arrival: Arrival, slot: Slot, error: Exception | None) -> None:
             slot.release()
-            done(error)
+            self._ready(error)
 
         self._uses.append(use)
         self._pair()
@@ -78,7 +92,15 @@ class Unpacker:
     def _pair(self) -> None:
         while self._uses and self._tag in self._arrivals:
             self._tag += 1
-            fetch(self._buffer, self._ucx, self._arrivals.pop(self._tag - 1), self._uses.popleft())
+            self._fetch(self._arrivals.pop(self._tag - 1), self._uses.popleft())
+
+    def _fetch(self, arrival: Arrival, use: Use) -> None:
+        """Even a message that nobody wants is fetched, since its sender's slot is held until then."""
+
+        def receive(slot: Slot) -> None:
+            self._ucx.receive(self._endpoint, arrival, slot, partial(use, arrival, slot))
+
+        self._buffer.request(arrival.size, receive)
 
     def _follow(self, flow: Inflow, chunk: Chunk) -> Span | None:
         """Place a chunk by our own plan. It must continue the stream exactly, so each byte lands once."""

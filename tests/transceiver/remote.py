@@ -1,0 +1,85 @@
+"""A sender or a receiver in a process of its own, which kills or freezes itself in the middle of a transfer."""
+
+import os
+import random
+import signal
+import time
+from dataclasses import dataclass
+
+import torch
+
+from disagg.engine.processes import Children
+from tests.caches import Holder, hybrid, paged_memory, unsharded
+from transceiver.codec import Codec
+from transceiver.incoming import Incoming
+from transceiver.layout import Layout
+from transceiver.receiver import Receiver
+from transceiver.sender import Sender
+from transceiver.ucx import Ucx
+
+TOKENS = 4000
+
+
+@dataclass(frozen=True)
+class Up:
+    address: str
+
+
+def holder(device):
+    return Holder.make(hybrid(), Layout(), 0, TOKENS, random.Random(0), device, kind=paged_memory, requests=1)
+
+
+def start(target, *arguments):
+    children = Children(Codec(1, Up))
+    children.start("peer", target, *arguments)
+    return children
+
+
+def sender(pipe, settings, device, ending, tls):
+    """On the UCX route it stops with a message announced and not sent. On the direct one, with its offer half ready."""
+    os.environ.update(tls)
+    held = holder(device)
+    rank, tables = Sender(held.memory, settings), held.reserve(TOKENS)
+    held.write(unsharded(hybrid(), TOKENS), tables)
+    offer = rank.offer("doomed", TOKENS, tables)
+    offer.advance(tokens=TOKENS // 2)
+    wrap, sent = Ucx._wrap, []
+
+    def stop_after_the_warm_up(ucx, slot):
+        sent.append(slot)
+        if len(sent) == 4:
+            os.kill(os.getpid(), ending)
+        return wrap(ucx, slot)
+
+    Ucx._wrap = stop_after_the_warm_up
+    pipe.send(Up(rank.address))
+    while not offer.readers or settings.route == "ucx":
+        time.sleep(0.01)
+    time.sleep(0.1)
+    os.kill(os.getpid(), ending)
+
+
+def receiver(pipe, settings, device, ending, tls, address):
+    """It stops as its first bytes are about to land."""
+    os.environ.update(tls)
+    held = holder(device)
+    Incoming.write = lambda *_: os.kill(os.getpid(), ending)
+    rank = Receiver(held.memory, settings)
+    rank.expect(address, "doomed", TOKENS).receive(held.reserve(TOKENS))
+    signal.pause()
+
+
+def busy_sender(pipe, settings, seconds):
+    """It holds the GIL, and so stalls the transceiver's loop, between its offer and its seal."""
+    import ctypes
+
+    held = holder(torch.device("cpu"))
+    rank, tables = Sender(held.memory, settings), held.reserve(TOKENS)
+    held.write(unsharded(hybrid(), TOKENS), tables)
+    offer = rank.offer("slow", TOKENS, tables)
+    pipe.send(Up(rank.address))
+    while not offer.readers:
+        time.sleep(0.01)
+    ctypes.PyDLL(None).sleep(seconds)
+    offer.seal(b"note of slow")
+    signal.pause()

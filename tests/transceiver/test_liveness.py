@@ -1,0 +1,121 @@
+"""Peers that die, freeze, restart or are merely busy, and offers that lapse."""
+
+import dataclasses
+import gc
+import signal
+
+import psutil
+import pytest
+
+from tests.caches import unsharded
+from tests.transceiver import remote
+from tests.transceiver.rig import Request, Rig, eventually
+from tests.transceiver.test_failures import all_fail
+from transceiver import sharing
+from transceiver.errors import PeerLost, TimedOut, TransferError
+
+# No deadline could end a transfer within a test, so only the heartbeat can.
+PATIENT = {"source": "tp=1", "destination": "tp=1", "timeout": 1000, "lease": 1000, "liveness": 1.5}
+LARGE = PATIENT | {"tokens": remote.TOKENS, "buffer_bytes": 1 << 17}
+links = pytest.mark.parametrize(("route", "tls"), [("direct", {}), ("ucx", {}), ("ucx", {"UCX_TLS": "tcp,cuda_copy"})])
+endings = pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "freeze"])
+
+
+def settings(rig, route):
+    return dataclasses.replace(rig.settings, route=route, changed=bool, broken=bool)
+
+
+def mapped_pools():
+    """Those of other processes."""
+    ours = {f"/memfd:{handle.name}" for handle in list(sharing._memfds.values())}
+    mapped = {each.path.split()[0] for each in psutil.Process().memory_maps() if "memfd:transceiver" in each.path}
+    return mapped - ours
+
+
+def receive_from(rig, peer, key):
+    request = Request(key, remote.TOKENS, unsharded(rig.spec, remote.TOKENS))
+    request.incoming = [rig.receivers[0].expect(peer.receive()[1].address, key, remote.TOKENS)]
+    return request
+
+
+@pytest.mark.gpu
+@links
+@endings
+def test_a_receiver_outlives_a_sender_that_stops_mid_transfer(route, tls, ending, device):
+    with Rig("auto", device=device, **LARGE) as rig:
+        with remote.start(remote.sender, settings(rig, route), device, ending, tls) as peer:
+            all_fail(rig.receive(receive_from(rig, peer, "doomed")).incoming, TransferError)
+            eventually(rig.idle)
+            eventually(lambda: not mapped_pools())
+            request = rig.start("next")
+            eventually(lambda: request.incoming[0].done)
+            # Whatever a frozen sender still had on the way must land nowhere.
+            if ending == signal.SIGSTOP:
+                psutil.Process(peer.processes["peer"].pid).resume()
+                peer.processes["peer"].join(0.3)
+            rig.check(request)
+
+
+@pytest.mark.gpu
+@links
+@endings
+def test_a_sender_outlives_a_receiver_that_stops_mid_transfer(route, tls, ending, device):
+    with Rig("auto", device=device, **LARGE) as rig:
+        request = rig.offer(rig.request("doomed"))
+        with remote.start(remote.receiver, settings(rig, route), device, ending, tls, rig.address):
+            all_fail(request.offers, TransferError)
+            eventually(lambda: rig.idle() and not rig.senders[0]._sessions)
+            rig.check(rig.start("next"))
+
+
+@links
+def test_ten_restarts_on_one_address_leave_the_survivor_flat(route, tls, device):
+    with Rig("auto", **LARGE) as rig:
+        tables, used = rig.destinations[0].reserve(remote.TOKENS), []
+        fixed = dataclasses.replace(settings(rig, route), ports=range(23400, 23410))
+        for round in range(10):
+            with remote.start(remote.sender, fixed, device, signal.SIGKILL, tls) as peer:
+                rig.receivers[0].keys._keys.clear()
+                (incoming,) = receive_from(rig, peer, "doomed").incoming
+                incoming.receive(tables)
+                all_fail([incoming], TransferError)
+            request = rig.offer(rig.request(f"after {round}", 20))
+            rig.check(rig.receive(rig.expect(request)))
+            eventually(lambda: rig.idle() and len(rig.receivers[0]._connections) == 1)
+            gc.collect()
+            used.append((psutil.Process().num_fds(), psutil.Process().memory_info().rss))
+        assert used[-1][0] <= used[2][0] + 2 and used[-1][1] < used[2][1] + (8 << 20), used
+
+
+def test_a_busy_sender_is_not_taken_for_a_dead_one(route):
+    with Rig(route, **LARGE) as rig, remote.start(remote.busy_sender, settings(rig, route), 3) as peer:
+        rig.check(rig.receive(receive_from(rig, peer, "slow")))
+
+
+def test_a_sender_that_is_not_there_is_reported_at_once():
+    with Rig("direct", **PATIENT) as rig:
+        rig.senders[0].close()
+        with pytest.raises(PeerLost, match="dead or frozen"):
+            rig.receivers[0].connect(rig.address)
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+@pytest.mark.parametrize("side", ["senders", "receivers"])
+def test_a_worker_that_loses_a_rank_serves_no_more(side, lost):
+    errors = []
+    with Rig("direct", broken=errors.append, **PATIENT | {"source": "tp=2", "destination": "tp=2"}) as rig:
+        request = rig.start(seal=False)
+        eventually(lambda: all(incoming.offered for incoming in request.incoming))
+        getattr(rig, side)[lost].close()
+        all_fail([*request.offers, *request.incoming], TransferError)
+        eventually(lambda: errors)
+        with pytest.raises(PeerLost):
+            getattr(rig, side)[1 - lost]._check_open()
+
+
+def test_uncollected_offers_lapse_behind_one_that_is_renewed(route):
+    with Rig(route, requests=3, **PATIENT | {"lease": 2}) as rig:
+        renewed = rig.expect(rig.offer(rig.request("renewed")))
+        for key in "ab":
+            all_fail(rig.offer(rig.request(key)).offers, TimedOut, "no progress for 2 s")
+        rig.check(rig.receive(renewed))
