@@ -46,6 +46,7 @@ class TransferBuffer:
         self.address = self.data.data_ptr()
         self._lent = 0
         """A bit for each unit."""
+        self.peak_bytes = 0
         self._waiting: deque[tuple[int, Callable[[Slot], None]]] = deque()
         self._granting = False
 
@@ -80,6 +81,7 @@ class TransferBuffer:
             units = (1 << count) - 1 << first
             if not units & self._lent:
                 self._lent |= units
+                self.peak_bytes = max(self.peak_bytes, self.used_bytes)
                 return Slot(self, first * self._unit, size, units)
             first = (units & self._lent).bit_length()
         return None

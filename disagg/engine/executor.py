@@ -42,6 +42,21 @@ class Executor(ABC, Generic[T]):
         self._store.mover.wait()
         return self._run(step)
 
+    def _prefill(self, step: m.Step, layer_done: Callable[[int], None] = lambda _: None) -> m.Samples:
+        (row,) = step.rows
+        tables = self._store.tables(row.key)
+        cuts: list[int] = [snapshot.tokens - row.start for snapshot in step.snapshots]
+        saves: list[Tables] = [self._snapshot_tables(snapshot) for snapshot in step.snapshots]
+        planned = Row(row.ids, row.start, tables, [*saves, tables])
+        return self._runner.prefill(planned, [*cuts, len(row.ids)], row.sampling if step.sample else None, layer_done)
+
+    def _snapshot_tables(self, snapshot: m.Snapshot) -> Tables:
+        numbers = iter(snapshot.states)
+        return tuple(
+            np.empty(0, np.int32) if group.per_token else self._store.pages(g, next(numbers))
+            for g, group in enumerate(self._groups)
+        )
+
     @abstractmethod
     def _prepare(self, step: m.Step) -> None: ...
 
@@ -68,24 +83,14 @@ class ContextExecutor(Executor[Outgoing]):
     def _run(self, step: m.Step) -> m.Samples:
         """Earlier KV leaves as a chunk starts. State is final only in the last chunk, when all leaves by layer."""
         (row,) = step.rows
-        offer, tables = self.transfers[row.key], self._store.tables(row.key)
+        offer = self.transfers[row.key]
         offer.advance(tokens=row.start if self._overlap else 0)
 
         def layer_done(layer: int) -> None:
             if self._overlap and step.sample and layer in self._cached_layers:
                 offer.advance(layers=layer + 1)
 
-        cuts = [snapshot.tokens - row.start for snapshot in step.snapshots]
-        saves = [self._snapshot_tables(snapshot) for snapshot in step.snapshots]
-        planned = Row(row.ids, row.start, tables, [*saves, tables])
-        return self._runner([planned], [*cuts, len(row.ids)], int(step.sample), layer_done)
-
-    def _snapshot_tables(self, snapshot: m.Snapshot) -> Tables:
-        numbers = iter(snapshot.states)
-        return tuple(
-            np.empty(0, np.int32) if group.per_token else self._store.pages(g, next(numbers))
-            for g, group in enumerate(self._groups)
-        )
+        return self._prefill(step, layer_done)
 
 
 class GenerationExecutor(Executor[Incoming]):
@@ -117,13 +122,16 @@ class GenerationExecutor(Executor[Incoming]):
             self.transfers[request.key] = self._receiver.expect(request.sender, request.key, request.prompt_tokens)
 
     def _admit(self, admit: m.Admit, tables: Tables) -> None:
-        # These pages may have just been evicted, with their old bytes still on the way to the host.
-        self._store.mover.wait()
-        self.transfers[admit.key].receive(tables, admit.have)
+        if transfer := self.transfers.get(admit.key):
+            # These pages may have just been evicted, with their old bytes still on the way to the host.
+            self._store.mover.wait()
+            transfer.receive(tables, admit.have)
 
     def _run(self, step: m.Step) -> m.Samples:
+        if step.prefill:
+            return self._prefill(step)
         length, rows = len(step.rows[0].ids), []
         for index, row in enumerate(step.rows):
             tables = self._store.tables(row.key)
             rows.append(Row(row.ids, row.start, tables, self._scratch[index][:length] if length > 1 else [tables]))
-        return self._runner(rows, range(1, length + 1), length)
+        return self._runner.decode(rows, [row.sampling for row in step.rows])

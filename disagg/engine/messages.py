@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from disagg.engine.sampling import GREEDY, Sampling
 from disagg.pool.orders import Order
 from transceiver.codec import Codec
 from transceiver.messages import Flow
@@ -30,21 +31,35 @@ class Prefill:
     prompt: tuple[int, ...]
     salt: str
     """Only requests with the same salt share cached blocks."""
+    sampling: Sampling = GREEDY
 
 
 @dataclass(frozen=True)
 class Generate:
+    """With no `sender`, the generation worker computes the prompt itself."""
+
     key: str
     sender: str
     prompt: tuple[int, ...]
     salt: str
     max_tokens: int
     stop_tokens: tuple[int, ...]
+    sampling: Sampling = GREEDY
 
 
 @dataclass(frozen=True)
 class Abort:
     key: str
+
+
+@dataclass(frozen=True)
+class Inspect:
+    """To any rank. It answers at once, even in the middle of a step."""
+
+
+@dataclass(frozen=True)
+class Stop:
+    pass
 
 
 # From a worker. Times are `time.monotonic`, which the processes of one host share.
@@ -68,6 +83,26 @@ class Measured:
 @dataclass(frozen=True)
 class Listening:
     address: str
+    pool_bytes: int
+    front: str
+    """Where rank 0's host serves the worker's API."""
+
+
+@dataclass(frozen=True)
+class Inspected:
+    """Only rank 0 knows what the pools hold."""
+
+    live_bytes: int
+    cached_bytes: int
+    buffer_bytes: int
+    buffer_used_bytes: int
+    buffer_peak_bytes: int
+    rejected: int
+
+
+@dataclass(frozen=True)
+class Stopped:
+    pass
 
 
 @dataclass(frozen=True)
@@ -105,6 +140,8 @@ class Token:
     key: str
     id: int
     logprob: float
+    top_ids: tuple[int, ...] = ()
+    top_logprobs: tuple[float, ...] = ()
     batch_size: int = 1
     drafted: bool = False
 
@@ -116,6 +153,8 @@ class Ended:
     key: str
     error: str | None
     live_bytes: int
+    cause: str = ""
+    """The kind of error, as one word."""
 
 
 # From rank 0.
@@ -155,6 +194,7 @@ class Row:
     key: str
     start: int
     ids: tuple[int, ...]
+    sampling: Sampling = GREEDY
 
 
 @dataclass(frozen=True)
@@ -171,11 +211,16 @@ class Step:
     rows: tuple[Row, ...] = ()
     snapshots: tuple[Snapshot, ...] = ()
     sample: bool = False
+    prefill: bool = False
+    """The one row is a chunk of a prompt."""
+    stop: bool = False
 
 
-Samples = list[list[tuple[int, float]]]
-"""A step's result on rank 0: for each row and sampled position, the best token and its log-probability."""
+Samples = list[list[tuple[int, float, tuple[int, ...], tuple[float, ...]]]]
+"""A step's result on rank 0: for each row and sampled position, the fields of a `Token` after its key."""
 
-Command = Measure | Allocate | Connect | Prefill | Generate | Abort
-Event = LoadedLayer | Loaded | Measured | Listening | Connected | Crashed | Prefilled | Committed | Token | Ended
+Command = Measure | Allocate | Connect | Prefill | Generate | Abort | Inspect | Stop
+Event = (LoadedLayer | Loaded | Measured | Listening | Connected | Inspected | Stopped | Crashed) | (
+    Prefilled | Committed | Token | Ended
+)
 CODEC = Codec(1, Command | Event | Step)

@@ -6,6 +6,7 @@ from typing import Literal
 from disagg.pool.pages import BLOCK_SIZE
 from transceiver.buffer import DEFAULT_BYTES, MIN_BYTES
 from transceiver.layout import Shard
+from transceiver.secret import Secret
 from transceiver.transfer import Route
 
 Role = Literal["context", "generation"]
@@ -34,6 +35,14 @@ class Options:
     overlap: bool = True
     """Let the cache leave while prefill runs."""
     transfer_timeout: float = 600.0
+    host: str = "127.0.0.1"
+    """This and the next four are the transceiver's settings of the same names."""
+    advertise: str | None = None
+    ports: range | None = None
+    secrets: tuple[Secret, ...] = ()
+    transport: str | None = None
+    port: int = 0
+    """Where the worker serves. Ranks on other hosts are told rank 0's."""
 
     def buffer_cap(self, shard: Shard) -> int:
         if self.buffer_tokens:

@@ -23,9 +23,11 @@ from transceiver.errors import TransceiverError
 class Pipe:
     def __init__(self, end: connection.Connection, codec: Codec) -> None:
         self.end, self._codec = end, codec
+        self._sending = threading.Lock()
 
     def send(self, message: object) -> None:
-        self.end.send_bytes(self._codec.encode(message))
+        with self._sending:
+            self.end.send_bytes(self._codec.encode(message))
 
     def receive(self) -> Any:
         return self._codec.decode(self.end.recv_bytes())
@@ -37,8 +39,8 @@ def preload() -> None:
     os.environ.setdefault("PYTHONSAFEPATH", "1")
     multiprocessing.set_forkserver_preload(["disagg.engine.rank"])
     resource_tracker.ensure_running()
-    # It inherits this mask, as do the children. Ctrl-C then reaches only us, and we end them.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    # It inherits this mask, as do the children. A signal to the whole group then reaches only us, and we end them.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
     try:
         forkserver.ensure_running()
     finally:
@@ -57,35 +59,38 @@ class Children:
     def __init__(self, codec: Codec = CODEC) -> None:
         self._codec = codec
         self.processes: dict[str, BaseProcess] = {}
-        self._pipes: dict[str, Pipe] = {}
+        self.pipes: dict[str, Pipe] = {}
 
     def start(self, name: str, target: Callable[..., None], *arguments: object) -> None:
         """Run `target(pipe, *arguments)` in a new process."""
         preload()
         context = multiprocessing.get_context("forkserver")
         ours, theirs = context.Pipe()
-        process = context.Process(target=_child, args=(Pipe(theirs, self._codec), target, arguments), daemon=True)
+        process = context.Process(target=_child, args=(theirs, self._codec, target, arguments), daemon=True)
         with theirs:
             process.start()
-        self.processes[name], self._pipes[name] = process, Pipe(ours, self._codec)
+        self.processes[name], self.pipes[name] = process, Pipe(ours, self._codec)
 
     def send(self, name: str, message: object) -> None:
         try:
-            self._pipes[name].send(message)
+            self.pipes[name].send(message)
         except OSError:
             self._fail(name)
 
     def receive(self) -> tuple[str, Any]:
         """The next message from any child. Raises if one has crashed or died."""
-        names = {pipe.end: name for name, pipe in self._pipes.items()}
+        names = {pipe.end: name for name, pipe in self.pipes.items()}
         name = names[connection.wait(list(names))[0]]  # type: ignore[index]
+        return name, self.receive_from(name)
+
+    def receive_from(self, name: str) -> Any:
         try:
-            message = self._pipes[name].receive()
+            message = self.pipes[name].receive()
         except (EOFError, OSError):
             self._fail(name)
         if isinstance(message, Crashed):
             self._fail(name, message)
-        return name, message
+        return message
 
     def close(self) -> None:
         """Children hold nothing that outlasts them, so they are simply killed."""
@@ -93,7 +98,7 @@ class Children:
             process.kill()
         for name, process in self.processes.items():
             process.join()
-            self._pipes[name].end.close()
+            self.pipes[name].end.close()
 
     def __enter__(self) -> Self:
         return self
@@ -113,7 +118,8 @@ class Children:
         raise error
 
 
-def _child(pipe: Pipe, target: Callable[..., None], arguments: tuple[object, ...]) -> None:
+def _child(end: connection.Connection, codec: Codec, target: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+    pipe = Pipe(end, codec)
     # A full collection would walk every imported object, stalling a step and unsharing their pages.
     gc.freeze()
     orphaned = threading.Thread(target=_exit_with_parent, name="parent", daemon=True)

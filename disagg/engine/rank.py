@@ -1,7 +1,8 @@
-"""A rank's process: load the weights, open the pool and the transceiver, then take steps until it is killed."""
+"""A rank's process: load the weights, open the pool and the transceiver, then take steps until it is told to stop."""
 
 import os
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,7 @@ from disagg.engine.generation import GenerationScheduler
 from disagg.engine.host import free_bytes
 from disagg.engine.options import Options, Role
 from disagg.engine.processes import Pipe
+from disagg.engine.sampling import Sampling
 from disagg.engine.scheduler import Scheduler
 from disagg.engine.sizing import Sizing
 from disagg.errors import DisaggError
@@ -29,6 +31,7 @@ from disagg.pool.pages import Paging
 from disagg.pool.pool import Pool
 from disagg.pool.store import Store
 from disagg.sizes import show_size
+from transceiver.address import Address
 from transceiver.layout import Shard
 from transceiver.receiver import Receiver
 from transceiver.sender import Sender
@@ -46,14 +49,17 @@ class Seat:
     shard: Shard
     device: torch.device
     backend: str
-    store: str
+    store: str | None
     threads: int
+    interface: str
+    """Through which it reaches its worker's other ranks."""
+    first_host: str
 
 
 @torch.inference_mode()
 def run(pipe: Pipe, model: Model, options: Options, seat: Seat) -> None:
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(name, "lo")
+        os.environ.setdefault(name, seat.interface)
     torch.set_num_threads(seat.threads)
     if seat.device.type == "cuda":
         torch.cuda.set_device(seat.device)
@@ -65,11 +71,12 @@ def run(pipe: Pipe, model: Model, options: Options, seat: Seat) -> None:
     paging = Paging(seat.shard, options.block_size)
     _warm_up(decoder, paging, parallel, seat, options)
     torch.cuda.empty_cache()
+    parallel.least(0)  # Ranks that another process has started share this host's memory too.
     pipe.send(m.Loaded())
     pipe.receive()
     pipe.send(m.Measured(free_bytes(seat.device)))
 
-    pool_bytes = pipe.receive().pool_bytes
+    pool_bytes = parallel.least(pipe.receive().pool_bytes)
     try:
         pool = Pool(paging, pool_bytes, seat.device)
     except torch.OutOfMemoryError as error:
@@ -77,7 +84,7 @@ def run(pipe: Pipe, model: Model, options: Options, seat: Seat) -> None:
             f"{seat.device} has no room for a pool of {show_size(pool_bytes)}; lower --pool-size"
         ) from error
     inbox: SimpleQueue[m.Command | None] = SimpleQueue()
-    transceiver = _transceiver(seat, parallel, pool, _settings(model, options, seat.shard, inbox))
+    transceiver = _transceiver(seat, parallel, pool, _settings(model, options, seat.shard, pipe, inbox))
     sizing = Sizing(model.spec, seat.shard.layout, seat.role, options, pool_bytes)
     store = Store(pool, options.host_pool_bytes)
 
@@ -93,12 +100,18 @@ def run(pipe: Pipe, model: Model, options: Options, seat: Seat) -> None:
         forward = runner.Runner(decoder, pool, parallel, runner.Graphs(decoder, pool, padding) if captures else None)
         executor = GenerationExecutor(forward, store, transceiver, scratch, partial(pipe.send, m.Connected()))
         scheduler = GenerationScheduler(sizing, options, pipe.send, executor.transfers)
-    pipe.send(m.Listening(transceiver.address))
+    front = parallel.broadcast(Address(transceiver.control.host, options.port).endpoint.encode()).decode()
+    pipe.send(m.Listening(transceiver.address, pool_bytes, front))
+    inspect = partial(_inspect, sizing, transceiver)
+    threading.Thread(target=_listen, args=(pipe, inbox, inspect), name="commands", daemon=True).start()
     if seat.shard.rank == 0:
-        threading.Thread(target=_listen, args=(pipe, inbox), name="commands", daemon=True).start()
         _lead(scheduler, executor, parallel, inbox)
-    while True:
-        executor.execute(m.CODEC.decode(parallel.broadcast(b"")))
+    else:
+        while not (step := m.CODEC.decode(parallel.broadcast(b""))).stop:
+            executor.execute(step)
+    parallel.least(0)
+    pipe.send(m.Stopped())
+    threading.Event().wait()
 
 
 def _warm_up(decoder: Decoder, paging: Paging, parallel: Parallel, seat: Seat, options: Options) -> None:
@@ -111,41 +124,69 @@ def _warm_up(decoder: Decoder, paging: Paging, parallel: Parallel, seat: Seat, o
         tokens //= 2
     pool = Pool(paging, paging.request_bytes(tokens), seat.device)
     tables = pool.reserve(tokens)
-    runner.Runner(decoder, pool, parallel)([Row([0] * tokens, 0, tables, [tables])], [tokens], 1)
+    row = Row([0] * tokens, 0, tables, [tables])
+    runner.Runner(decoder, pool, parallel).prefill(row, [tokens], Sampling(), lambda _: None)
 
 
 def _lead(scheduler: Scheduler, executor: Executor, parallel: Parallel, inbox: SimpleQueue[m.Command | None]) -> None:
     """The inbox gets each command, and None whenever a transfer has news."""
+    idle = False
     while True:
-        while not inbox.empty():
-            if command := inbox.get():
-                scheduler.submit(command)
-        step = scheduler.next_step()
-        if step == m.Step():
-            with suppress(Empty):
-                if command := inbox.get(timeout=_HEARTBEAT_SECONDS):
-                    scheduler.submit(command)
-                continue
-        parallel.broadcast(m.CODEC.encode(step))
-        scheduler.ran(step, executor.execute(step))
+        commands = []
+        with suppress(Empty):
+            commands.append(inbox.get(idle, _HEARTBEAT_SECONDS))
+            while True:
+                commands.append(inbox.get_nowait())
+        if m.Stop() in commands:
+            parallel.broadcast(m.CODEC.encode(m.Step(stop=True)))
+            return
+        for command in filter(None, commands):
+            scheduler.submit(command)
+        step, waited = scheduler.next_step(), idle and not commands
+        idle = step == m.Step()
+        if waited or not idle:
+            parallel.broadcast(m.CODEC.encode(step))
+            scheduler.ran(step, executor.execute(step))
 
 
-def _listen(pipe: Pipe, inbox: SimpleQueue[m.Command | None]) -> None:
+def _listen(pipe: Pipe, inbox: SimpleQueue[m.Command | None], inspect: Callable[[], m.Inspected]) -> None:
     with suppress(EOFError, OSError):
         while True:
-            inbox.put(pipe.receive())
+            if isinstance(command := pipe.receive(), m.Inspect):
+                pipe.send(inspect())
+            else:
+                inbox.put(command)
 
 
-def _settings(model: Model, options: Options, shard: Shard, inbox: SimpleQueue[m.Command | None]) -> Settings:
-    buffer_bytes = options.buffer_cap(shard)
-    changed = partial(inbox.put, None) if shard.rank == 0 else lambda: None
-    return Settings(options.route, buffer_bytes, options.transfer_timeout, identity=model.identity, changed=changed)
+def _inspect(sizing: Sizing, transceiver: Sender | Receiver) -> m.Inspected:
+    allocator, buffer = sizing.allocator, transceiver.buffer
+    buffered = (buffer.data.nbytes, buffer.used_bytes, buffer.peak_bytes) if buffer else (0, 0, 0)
+    return m.Inspected(allocator.live_bytes, allocator.cached_bytes, *buffered, transceiver.control.rejected)
+
+
+def _settings(
+    model: Model, options: Options, shard: Shard, pipe: Pipe, inbox: SimpleQueue[m.Command | None]
+) -> Settings:
+    return Settings(
+        options.route,
+        options.buffer_cap(shard),
+        options.transfer_timeout,
+        host=options.host,
+        advertise=options.advertise,
+        ports=options.ports,
+        secrets=options.secrets,
+        transport=options.transport,
+        identity=model.identity,
+        changed=partial(inbox.put, None) if shard.rank == 0 else lambda: None,
+        # The step's thread may be waiting for the lost rank in a collective, so it cannot be the one to tell.
+        broken=lambda error: pipe.send(m.Crashed(str(error), "")),
+    )
 
 
 def _transceiver(seat: Seat, parallel: Parallel, pool: Pool, settings: Settings) -> Sender | Receiver:
     kind = Sender if seat.role == "context" else Receiver
     if seat.shard.rank:
-        return kind(pool.memory, settings, parallel.broadcast(b"").decode())
+        return kind(pool.memory, settings, str(Address.parse(parallel.broadcast(b"").decode()).via(seat.first_host)))
     leader = kind(pool.memory, settings)
-    parallel.broadcast(leader.address.encode())
+    parallel.broadcast(str(leader.control.address).encode())
     return leader

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from disagg.engine.messages import Samples
+from disagg.engine.sampling import Sampling, choose
 from disagg.models.decoder import Decoder
 from disagg.models.parallel import Parallel
 from disagg.pool.batch import Batch, Row, Shape, indexes
@@ -59,9 +60,7 @@ class Graphs:
         inputs, hidden = self._indexes(shape, []).to(device), None
         if self._pool.paging.shard.stage:
             hidden = torch.zeros(shape.rows, length, self._decoder.width, dtype=self._decoder.dtype, device=device)
-        return _Graph(
-            inputs, hidden, self._capture(lambda: self._decoder(Batch(self._pool, shape, inputs), hidden, length))
-        )
+        return _Graph(inputs, hidden, self._capture(lambda: self._decoder(Batch(self._pool, shape, inputs), hidden)))
 
     def _capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         run()  # Libraries set themselves up on first use, which a capture forbids. All the rows are padding.
@@ -81,34 +80,56 @@ class Runner:
     def __init__(self, decoder: Decoder, pool: Pool, parallel: Parallel, graphs: Graphs | None = None) -> None:
         self._decoder, self._pool, self._parallel, self._graphs = decoder, pool, parallel, graphs
 
-    def __call__(
-        self, rows: Sequence[Row], cuts: Sequence[int], sample: int, layer_done: Callable[[int], None] = lambda _: None
+    def prefill(
+        self, row: Row, cuts: Sequence[int], sampling: Sampling | None, layer_done: Callable[[int], None]
     ) -> Samples:
-        """On rank 0, each row's best token and its log-probability after each of the last `sample` positions."""
-        shard, count = self._parallel.shard, len(rows)
+        """Run a chunk of a prompt. With `sampling`, rank 0 gets the token that follows it."""
+        batch = Batch.of(self._pool, [row], cuts)
+        output = self._pass_on(self._decoder(batch, self._take_over([row]), layer_done))
+        return self._sample(output, [row], [sampling], 1) if sampling else []
+
+    def decode(self, rows: Sequence[Row], samplings: Sequence[Sampling]) -> Samples:
+        """Rank 0 gets the token that follows each position of each row."""
+        length = len(rows[0].ids)
+        cuts = range(1, length + 1)
         prepared = self._graphs.prepare(rows, cuts) if self._graphs else Batch.of(self._pool, rows, cuts)
-        hidden = None
-        if shard.stage:
-            shape = (count, cuts[-1], self._decoder.width)
-            hidden = self._parallel.take_over(shape, self._decoder.dtype, self._pool.data.device)
+        hidden = self._take_over(rows)
         if isinstance(prepared, Batch):
-            output = self._decoder(prepared, hidden, sample, layer_done)
+            output = self._decoder(prepared, hidden)
         else:
             if prepared.hidden is not None and hidden is not None:
-                prepared.hidden[:count] = hidden
-            output = prepared.replay()
+                prepared.hidden[: len(rows)] = hidden
+            output = prepared.replay()[: len(rows)]
+        return self._sample(self._pass_on(output), rows, samplings, length)
 
-        best = torch.empty(2, count, sample, dtype=torch.float64)
-        if shard.stage < shard.layout.pp - 1:
-            self._parallel.pass_on(output[:count])
-        elif sample:
-            best.copy_(output[:, :count])
-        if not sample:
-            return []
-        logprobs, ids = self._parallel.to_leader(best).tolist()
+    def _take_over(self, rows: Sequence[Row]) -> Tensor | None:
+        if not self._parallel.shard.stage:
+            return None
+        shape = (len(rows), len(rows[0].ids), self._decoder.width)
+        return self._parallel.take_over(shape, self._decoder.dtype, self._pool.data.device)
+
+    def _pass_on(self, hidden: Tensor) -> Tensor | None:
+        """Only the last stage keeps its output."""
+        if self._parallel.shard.stage == self._parallel.shard.layout.pp - 1:
+            return hidden
+        self._parallel.pass_on(hidden)
+        return None
+
+    def _sample(self, hidden: Tensor | None, rows: Sequence[Row], samplings: Sequence[Sampling], last: int) -> Samples:
+        shard, top = self._parallel.shard, min(max(each.top_logprobs for each in samplings), self._decoder.words)
+        chosen = torch.empty(2, len(rows), last, 1 + top, dtype=torch.float64)
+        if hidden is not None:
+            logprobs = self._decoder.logprobs(hidden[:, -last:])
+            if shard.tp_rank == 0:
+                chosen.copy_(choose(logprobs, samplings, [row.start + len(row.ids) + 1 - last for row in rows], top))
+        chosen = self._parallel.to_leader(chosen)
         if shard.rank:
             return []
-        return [list(zip(map(int, row), values, strict=True)) for row, values in zip(ids, logprobs, strict=True)]
+        stops = [1 + each.top_logprobs for each in samplings]
+        return [
+            [(i[0], v[0], tuple(i[1:stop]), tuple(v[1:stop])) for i, v in zip(ids, values, strict=True)]
+            for ids, values, stop in zip(chosen[0].long().tolist(), chosen[1].tolist(), stops, strict=True)
+        ]
 
 
 def graphs_work(device: torch.device, tp: int) -> bool:

@@ -1,17 +1,33 @@
 """What rank 0 of either worker decides alike: whom to admit, and when a request is over. No tensor appears here."""
 
+import re
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TypeVar
 
 from disagg.engine import messages as m
 from disagg.engine.options import Options
+from disagg.engine.sampling import Sampling
 from disagg.engine.sizing import Sizing
 from disagg.errors import DisaggError
 from disagg.pool.allocator import Holding
+from transceiver.errors import Cancelled
 
 Emit = Callable[[m.Event], None]
 T = TypeVar("T")
+
+
+ABORTED = Cancelled("aborted")
+
+
+@dataclass
+class Prefilling:
+    key: str
+    sampling: Sampling
+    computed: int
+    started: float
 
 
 class Scheduler(ABC):
@@ -22,6 +38,8 @@ class Scheduler(ABC):
         self._holdings: dict[str, Holding] = {}
         self._release: list[str] = []
         self._refused: str | None = None
+        self._prefilling: Prefilling | None = None
+        """Prompts are computed one at a time, so that the next can reuse this one."""
 
     @abstractmethod
     def submit(self, command: m.Command) -> None: ...
@@ -33,31 +51,64 @@ class Scheduler(ABC):
     def ran(self, step: m.Step, samples: m.Samples) -> None:
         """Take in the step's results. Nothing is submitted between `next_step` and this."""
 
-    def _fits_ever(self, key: str, prompt_tokens: int, max_tokens: int) -> bool:
+    def _fits_ever(self, key: str, prompt_tokens: int, max_tokens: int, computes: bool) -> bool:
         try:
-            self._sizing.check_request(prompt_tokens, max_tokens)
+            self._sizing.check_request(prompt_tokens, max_tokens, computes)
         except DisaggError as error:
-            self._emit(m.Ended(key, str(error), self._allocator.live_bytes))
+            self._emit(m.Ended(key, str(error), self._allocator.live_bytes, "too_long"))
             return False
         return True
 
-    def _admit(self, key: str, prompt: Sequence[int], max_tokens: int, salt: str) -> m.Admit | None:
+    def _admit(self, request: m.Prefill | m.Generate, max_tokens: int, computes: bool) -> m.Admit | None:
+        key, prompt = request.key, request.prompt
         # Only a release or a commit makes room, so a long prompt is not matched again at every step.
         if len(self._holdings) >= self._sizing.max_requests or key == self._refused:
             return None
-        holding = self._allocator.admit(key, prompt, self._sizing.tokens(len(prompt), max_tokens), salt)
+        holding = self._allocator.admit(
+            key, prompt, self._sizing.tokens(len(prompt), max_tokens), request.salt, computes
+        )
         if not holding:
             self._refused = key
             return None
         self._holdings[key] = holding
+        if computes:
+            self._prefilling = Prefilling(key, request.sampling, holding.hit, time.monotonic())
         return m.Admit(key, len(prompt), holding.hit)
 
-    def _end(self, key: str, error: object = None) -> None:
+    def _next_chunk(self, prefilling: Prefilling) -> m.Step:
+        holding, start = self._holdings[prefilling.key], prefilling.computed
+        stop = min(start + self._options.chunk_tokens, len(holding.prompt))
+        self._allocator.grow(holding, start, stop)
+        snapshots = self._allocator.snapshot(holding, start, stop)
+        return m.Step(
+            rows=(m.Row(prefilling.key, start, tuple(holding.prompt[start:stop]), prefilling.sampling),),
+            snapshots=tuple(m.Snapshot(at, tuple(item.number for item in items)) for at, items in snapshots.items()),
+            sample=stop == len(holding.prompt),
+            prefill=True,
+        )
+
+    def _ran_chunk(self, step: m.Step, samples: m.Samples) -> m.Token | None:
+        """The first token, once the prompt is complete."""
+        prefilling = self._prefilling
+        assert prefilling
+        prefilling.computed += len(step.rows[0].ids)
+        ended, holding = time.monotonic(), self._holdings[prefilling.key]
+        self._allocator.settle(holding, prefilling.computed)
+        if not step.sample:
+            return None
+        self._emit(m.Prefilled(prefilling.key, holding.hit, prefilling.started, ended))
+        self._prefilling = self._refused = None
+        return m.Token(prefilling.key, *samples[0][0])
+
+    def _end(self, key: str, error: Exception | None = None) -> None:
+        if self._prefilling and self._prefilling.key == key:
+            self._prefilling = None
         if holding := self._holdings.pop(key, None):
             self._allocator.release(holding)
         self._refused = None
         self._release.append(key)
-        self._emit(m.Ended(key, None if error is None else str(error), self._allocator.live_bytes))
+        cause = re.sub("(?<=.)(?=[A-Z])", "_", type(error).__name__).lower() if error else ""
+        self._emit(m.Ended(key, str(error) if error else None, self._allocator.live_bytes, cause))
 
 
 def drain(items: list[T]) -> tuple[T, ...]:

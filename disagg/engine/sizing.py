@@ -1,5 +1,7 @@
 """How a worker's settings turn into memory, and the checks that they can work."""
 
+from bisect import bisect_left
+
 from disagg.engine.options import Options, Role
 from disagg.errors import DisaggError
 from disagg.pool.allocator import Allocator, Policy
@@ -20,9 +22,8 @@ class Sizing:
         self.scratch_states = options.max_batch_size * (1 + self.drafts) * (self.drafts > 0)
         # A generation rank keeps one block and one state for padding rows, and the scratch states.
         self._fixed = [decodes + self.scratch_states * state for state in self._states]
-        policy = Policy(
-            not decodes, 1 + self.drafts if decodes else options.chunk_tokens, options.reuse, options.snapshot_interval
-        )
+        step = 1 + self.drafts if decodes else options.chunk_tokens
+        policy = Policy(not decodes, step, options.reuse, options.snapshot_interval, options.chunk_tokens)
         host = Capacity(spec, layout, options.block_size, options.host_pool_bytes)
         self.allocator = Allocator(self._capacity, host.fits, self._fixed, policy)
 
@@ -56,14 +57,22 @@ class Sizing:
                 f"{show_size(need)} for {uses}; raise --pool-size to {need}, or lower {flags}"
             )
 
-    def check_request(self, prompt_tokens: int, max_tokens: int) -> None:
+    def check_request(self, prompt_tokens: int, max_tokens: int, computes: bool = False) -> None:
         """Refuse a request that could never be admitted."""
         tokens = self.tokens(prompt_tokens, max_tokens)
-        if (need := self._nbytes(self.allocator.need(tokens))) > self._capacity.budget:
+        if (need := self._nbytes(self.allocator.need(tokens, computes))) > self._capacity.budget:
             raise DisaggError(
                 f"a request of {tokens} tokens is too long for the pool: it needs {show_size(need)} on a {self._role} "
                 f"rank that has {show_size(self._capacity.budget)}; shorten it or raise --pool-size to {need}"
             )
+
+    def longest(self, limit: int) -> int:
+        """The most tokens, prompt and answer together, that a request may have wherever its prompt is computed."""
+
+        def too_long(tokens: int) -> bool:
+            return self._nbytes(self.allocator.need(self.tokens(tokens - 1, 1), True)) > self._capacity.budget
+
+        return bisect_left(range(1, limit + 1), True, key=too_long)
 
     def _nbytes(self, counts: Counts) -> int:
         return self._capacity.nbytes([count + fixed for count, fixed in zip(counts, self._fixed, strict=True)])

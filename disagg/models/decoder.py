@@ -36,7 +36,7 @@ class Decoder:
     ) -> None:
         c, shard, family = model.config, parallel.shard, FAMILIES[model.config.model_type]
         self._parallel, self._shape = parallel, (c.vocab_size, c.hidden_size)
-        self.dtype, self.width = w.dtype, c.hidden_size
+        self.dtype, self.width, self.words = w.dtype, c.hidden_size, c.vocab_size
         self._embedding_scale, self._branch_scale, self._logit_scale = family.scales(c)
         self._words = parallel.share(c.vocab_size)
         self._embedding = self._head = None
@@ -58,13 +58,9 @@ class Decoder:
             loaded_layer()
 
     def __call__(
-        self, batch: Batch, hidden: Tensor | None, sample: int, layer_done: Callable[[int], None] = lambda _: None
+        self, batch: Batch, hidden: Tensor | None, layer_done: Callable[[int], None] = lambda _: None
     ) -> Tensor:
-        """Run this stage on the previous one's `hidden` states, and return its own.
-
-        The last stage returns [log-probability or id, request, position] of the best token after each of the last
-        `sample` positions.
-        """
+        """Run this stage on the previous one's `hidden` states, and return its own."""
         if self._embedding is not None:
             local = (batch.ids - self._words.start).clamp(0, len(self._words) - 1)
             mine = F.embedding(local, self._embedding) * (local + self._words.start == batch.ids)[..., None]
@@ -76,11 +72,14 @@ class Decoder:
                 if branch == 0:
                     layer_done(index)
                 hidden = hidden.add(self._parallel.sum(partial), alpha=self._branch_scale)
-        if self._head is None or not sample:
-            return hidden
-        logits = F.linear(self._norm(hidden[:, -sample:]), self._head).float()
-        logits = self._parallel.sum(F.pad(logits, (self._words.start, self._shape[0] - self._words.stop)))
-        return torch.stack([part.double() for part in (logits * self._logit_scale).log_softmax(-1).max(-1)])
+        return hidden
+
+    def logprobs(self, hidden: Tensor) -> Tensor:
+        """Of every word, on each rank of the last stage."""
+        assert self._head is not None
+        logits = F.linear(self._norm(hidden), self._head).float()
+        logits = self._parallel.sum(F.pad(logits, (self._words.start, self.words - self._words.stop)))
+        return (logits * self._logit_scale).log_softmax(-1)
 
 
 def verify(model: Model, checkpoint: Checkpoint) -> None:

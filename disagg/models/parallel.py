@@ -21,13 +21,14 @@ class Parallel:
         self._pipeline: dist.ProcessGroup | None = None
         self._through_host = True
 
-    def join(self, store: str, backend: str) -> None:
-        """Meet the other ranks at the file `store`. Commands always use gloo, and activations use `backend`."""
+    def join(self, store: str | None, backend: str) -> None:
+        """Meet the others at the file `store`, or at `torchrun`'s. Commands use gloo, and activations `backend`."""
         layout = self.shard.layout
         if layout.ranks == 1:
             return
-        files = dist.FileStore(store, layout.ranks)
+        files = dist.FileStore(store, layout.ranks) if store else None
         dist.init_process_group("gloo", store=files, rank=self.shard.rank, world_size=layout.ranks, timeout=TIMEOUT)
+        backend = backend if self.least(backend == "nccl") else "gloo"
         stages = [list(range(stage * layout.tp, (stage + 1) * layout.tp)) for stage in range(layout.pp)]
         pipelines = [list(ranks) for ranks in zip(*stages, strict=True)]
         if layout.tp > 1:
@@ -55,6 +56,13 @@ class Parallel:
         hidden = torch.empty(shape, dtype=dtype, device="cpu" if self._through_host else device)
         dist.recv(hidden, self.shard.rank - self.tp, self._pipeline)
         return hidden.to(device)
+
+    def least(self, number: int) -> int:
+        """The smallest of all the ranks' numbers. None returns before all have asked."""
+        numbers = torch.tensor([number], dtype=torch.int64)
+        if self.shard.layout.ranks > 1:
+            dist.all_reduce(numbers, dist.ReduceOp.MIN)
+        return int(numbers)
 
     def broadcast(self, data: bytes) -> bytes:
         """Rank 0's bytes, on every rank."""

@@ -15,11 +15,13 @@ MAX_SNAPSHOT_INTERVAL = 8192
 @dataclass(frozen=True)
 class Policy:
     computes: bool
-    """A context worker computes the prompt, so its hit needs a snapshot. A generation worker is sent the state."""
+    """Every prompt is computed here, so every hit needs a snapshot. Otherwise most are sent with their state."""
     step_tokens: int
     """The most that one step adds to a request."""
     reuse: bool = True
     snapshot_interval: int | None = None
+    chunk_tokens: int = 0
+    """The same, for a prompt that is computed where most are not."""
 
 
 @dataclass(eq=False)
@@ -28,6 +30,7 @@ class Holding:
 
     key: str
     prompt: Sequence[int]
+    computes: bool
     hit: int
     promise: list[int]
     """The most that it will hold at once, for each group."""
@@ -54,6 +57,7 @@ class Allocator:
         spec, self._size, self._policy = capacity.spec, capacity.block_size, policy
         self.cache = Cache(spec, self._size, capacity.fits, host, fixed, policy.computes)
         self._capacity, self._groups, self._promised = capacity, spec.groups, list(fixed)
+        self._fixed = tuple(fixed)
         self._kv = [g for g, group in enumerate(spec.groups) if group.per_token]
         self._states = [g for g, group in enumerate(spec.groups) if not group.per_token]
         self._state_tokens = spec.state_bytes / max(spec.kv_bytes_per_token, 1)
@@ -64,28 +68,38 @@ class Allocator:
     def live_bytes(self) -> int:
         return self._capacity.nbytes(self.cache.live)
 
-    def need(self, tokens: int) -> list[int]:
+    @property
+    def cached_bytes(self) -> int:
+        counts = zip(self.cache.device.used, self.cache.live, self._fixed, strict=True)
+        return self._capacity.nbytes([max(used - live - fixed, 0) for used, live, fixed in counts])
+
+    def need(self, tokens: int, computes: bool = False) -> list[int]:
         """The promise for a request that grows to that length."""
-        counts = []
+        computes, counts = computes or self._policy.computes, []
+        step = max(self._policy.step_tokens, computes * self._policy.chunk_tokens)
         for group in self._groups:
             blocks = -(-tokens // self._size) if group.per_token else 1
             if group.window:
-                # A context worker also holds the prompt's last window from the start, as that is what it offers.
-                moving = (group.window + self._policy.step_tokens) // self._size + 2
-                blocks = min(blocks, moving + self._policy.computes * (group.window // self._size + 2))
+                # The prompt's last window is also held from the start, as that is what a context worker offers.
+                moving = (group.window + step) // self._size + 2
+                blocks = min(blocks, moving + computes * (group.window // self._size + 2))
             counts.append(blocks)
         return counts
 
-    def admit(self, key: str, prompt: Sequence[int], tokens: int, salt: str = "") -> Holding | None:
+    def admit(
+        self, key: str, prompt: Sequence[int], tokens: int, salt: str = "", computes: bool = False
+    ) -> Holding | None:
         """Give a request its hit, its state and the blocks that travel, or None if it must wait."""
-        labels = blocks_of(prompt[: len(prompt) - self._policy.computes], self._size)
+        computes = computes or self._policy.computes
+        labels = blocks_of(prompt[: len(prompt) - computes], self._size)
         start = self.cache.root.children.get(salt)
         path = start.follow(labels) if start else []
-        blocks = self._longest_hit(path, len(prompt))
+        blocks = self._longest_hit(path, None if computes else len(prompt))
+        resumes_at = blocks * self._size if computes else len(prompt)
         held: list[dict[int, Item]] = [{} for _ in self._groups]
         for g in self._kv:
-            held[g] = {b: path[b].items[g] for b in range(self._oldest_block(g, blocks, len(prompt)), blocks)}
-        promise = self.need(tokens)
+            held[g] = {b: path[b].items[g] for b in range(self._oldest_block(g, resumes_at), blocks)}
+        promise = self.need(tokens, computes)
         extra = [
             need - (0 if group.window else sum(item.holders > 0 for item in items.values()))
             for need, group, items in zip(promise, self._groups, held, strict=True)
@@ -93,12 +107,13 @@ class Allocator:
         if not self._fits(extra):
             return None
 
-        snapshot = [path[blocks - 1].items[g] for g in self._states if blocks and self._policy.computes]
+        snapshot = [path[blocks - 1].items[g] for g in self._states if blocks and computes]
         can_copy = self._fits([count + (g in self._states) for g, count in enumerate(extra)])
         tip, hit = path[blocks - 1] if blocks else self.cache.root.child(salt), blocks * self._size
         tip.growing += 1
         branch = len(path) * self._size
-        holding = Holding(key, prompt, hit, promise, held, tip, blocks, branch, self._stops(prompt, hit, branch), hit)
+        stops = self._stops(prompt, hit, branch) if computes else []
+        holding = Holding(key, prompt, computes, hit, promise, held, tip, blocks, branch, stops, hit)
         self._promise(promise, 1)
         self.cache.hold([item for items in held for item in items.values()] + snapshot)
         for item in snapshot:
@@ -165,25 +180,26 @@ class Allocator:
     def _promise(self, counts: Counts, sign: int) -> None:
         self._promised = [total + sign * count for total, count in zip(self._promised, counts, strict=True)]
 
-    def _oldest_block(self, group: int, blocks: int, prompt_tokens: int) -> int:
-        """The first block that a request needs, if its hit is that many blocks."""
-        resumes_at = blocks * self._size if self._policy.computes else prompt_tokens
+    def _oldest_block(self, group: int, resumes_at: int) -> int:
+        """The first block that a request needs, if its next token is at that position."""
         return self._groups[group].first_token(resumes_at) // self._size
 
-    def _longest_hit(self, path: list[Node], prompt_tokens: int) -> int:
+    def _longest_hit(self, path: list[Node], sent_tokens: int | None) -> int:
+        """A request whose cache is sent resumes at its end. One that is computed resumes where its hit ends."""
         best, present_from = 0, dict.fromkeys(self._kv, 0)
         for blocks, node in enumerate(path, 1):
             for g in self._kv:
-                if g not in node.items or node.items[g].since > self._groups[g].first_token(prompt_tokens):
+                if g not in node.items or node.items[g].since > self._groups[g].first_token(sent_tokens or 0):
                     present_from[g] = blocks
-            resumable = not self._policy.computes or all(g in node.items for g in self._states)
-            if resumable and all(at <= self._oldest_block(g, blocks, prompt_tokens) for g, at in present_from.items()):
+            resumable = sent_tokens or all(g in node.items for g in self._states)
+            resumes_at = sent_tokens or blocks * self._size
+            if resumable and all(at <= self._oldest_block(g, resumes_at) for g, at in present_from.items()):
                 best = blocks
         return best
 
     def _stops(self, prompt: Sequence[int], hit: int, branch: int) -> list[int]:
         """The last boundary before the last token, where the prompt leaves the cached ones, and every interval."""
-        if not (self._policy.reuse and self._policy.computes and self._states):
+        if not (self._policy.reuse and self._states):
             return []
         last = (len(prompt) - 1) // self._size * self._size
         return sorted(at for at in {last, branch, *range(0, last, self.snapshot_interval)} if at > hit)
@@ -216,7 +232,7 @@ class Allocator:
         node.growing += 1
         for g in self._kv:
             if item := holding.held[g].get(block):
-                sent_from = 0 if self._policy.computes else self._groups[g].first_token(len(holding.prompt))
+                sent_from = 0 if holding.computes else self._groups[g].first_token(len(holding.prompt))
                 item.since = sent_from if sent_from > block * self._size else 0
                 twin = node.items.get(g)
                 if self._policy.computes or not twin or not twin.holders or twin.since > item.since:

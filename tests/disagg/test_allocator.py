@@ -33,13 +33,13 @@ class Worker:
         self.stores = [Store(pool, options.host_pool_bytes) for pool in pools]
         self.running, self.keys, self.actions = {}, map(str, range(10**9)), []
 
-    def admit(self, prompt, salt="", more=0, commit=True):
-        holding = self.allocator.admit(next(self.keys), tuple(prompt), len(prompt) + more, salt)
+    def admit(self, prompt, salt="", more=0, commit=True, computes=False):
+        holding = self.allocator.admit(next(self.keys), tuple(prompt), len(prompt) + more, salt, computes)
         if holding:
             holding.salt, holding.text, holding.limit = salt, list(prompt), len(prompt) + more
             self.running[holding] = holding.hit
             self.sync()
-            holding.arriving = self.role == "generation"
+            holding.arriving = not holding.computes
             if holding.arriving and commit:
                 self.commit(holding)
         return holding
@@ -111,9 +111,7 @@ class Worker:
             assert (data[pages, word] == self.stamp(holding, at)).all()
 
     def write(self, holding, start, stop, state_at, snapshots):
-        for data, pages, word, at in self.places(
-            holding, start, stop, state_at, stop == len(holding.prompt) and self.role == "generation"
-        ):
+        for data, pages, word, at in self.places(holding, start, stop, state_at, holding.arriving):
             data[pages, word] = self.stamp(holding, at)
         for at, items in snapshots.items():
             for store, item in ((store, item) for store in self.stores for item in items):
@@ -144,7 +142,8 @@ def test_any_sequence_of_operations_keeps_every_request_right(seed):
             stem = rng.choice(prompts)
             prompt = [*stem[: rng.choice([999, rng.randint(0, 40)])], *rng.choices(range(3), k=rng.randint(1, 25))][:70]
             prompts = [*prompts[-7:], prompt]
-            admitted = worker.admit(prompt, rng.choice("aaab"), more=20 * (role == "generation"), commit=False)
+            more, computes = 20 * (role == "generation"), seed % 2 and rng.random() < 0.5
+            admitted = worker.admit(prompt, rng.choice("aaab"), more, commit=False, computes=bool(computes))
             hits += bool(admitted and admitted.hit)
         elif holding.arriving:
             (worker.commit if action > 0.1 else worker.release)(holding)
@@ -152,10 +151,12 @@ def test_any_sequence_of_operations_keeps_every_request_right(seed):
             worker.sync()
             worker.verify(holding, worker.running[holding])
             worker.release(holding)
-        elif role == "generation":
+        elif worker.running[holding] >= len(holding.prompt):
             worker.step(holding, 4, keep=rng.randint(1, 4))
         else:
-            worker.step(holding, rng.randint(1, 10), settle=action > 0.1)
+            worker.step(
+                holding, min(rng.randint(1, 10), len(holding.prompt) - worker.running[holding]), settle=action > 0.1
+            )
             if action <= 0.1:
                 worker.release(holding)
     for holding in list(worker.running):

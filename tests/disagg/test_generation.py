@@ -15,13 +15,13 @@ def offered(prompts, blocks, max_tokens):
     sizing = Sizing(spec, Layout(), "generation", options, blocks * 16 * spec.kv_bytes_per_token)
     scheduler = GenerationScheduler(sizing, options, lambda event: None, transfers)
     for key, prompt in prompts.items():
-        scheduler.submit(m.Generate(key, "", tuple(prompt), "", max_tokens, ()))
+        scheduler.submit(m.Generate(key, "context:1", tuple(prompt), "", max_tokens, ()))
         note = m.CODEC.encode(m.Token(key, 0, 0.0))
         transfers[key] = SimpleNamespace(offered=True, done=False, error=None, receipt=((), 0), ended_at=0, note=note)
 
     def step():
         step = scheduler.next_step()
-        scheduler.ran(step, [[(0, 0.0)]] * len(step.rows))
+        scheduler.ran(step, [[(0, 0.0, (), ())]] * len(step.rows))
         for admit in step.admit:
             transfers[admit.key].done = True
         return step

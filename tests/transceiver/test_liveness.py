@@ -42,18 +42,18 @@ def receive_from(rig, peer, key):
 @links
 @endings
 def test_a_receiver_outlives_a_sender_that_stops_mid_transfer(route, tls, ending, device):
-    with Rig("auto", device=device, **LARGE) as rig:
-        with remote.start(remote.sender, settings(rig, route), device, ending, tls) as peer:
-            all_fail(rig.receive(receive_from(rig, peer, "doomed")).incoming, TransferError)
-            eventually(rig.idle)
-            eventually(lambda: not mapped_pools())
-            request = rig.start("next")
-            eventually(lambda: request.incoming[0].done)
-            # Whatever a frozen sender still had on the way must land nowhere.
-            if ending == signal.SIGSTOP:
-                psutil.Process(peer.processes["peer"].pid).resume()
-                peer.processes["peer"].join(0.3)
-            rig.check(request)
+    rig = Rig("auto", device=device, **LARGE)
+    with rig, remote.start(remote.sender, settings(rig, route), device, ending, tls) as peer:
+        all_fail(rig.receive(receive_from(rig, peer, "doomed")).incoming, TransferError)
+        eventually(rig.idle)
+        eventually(lambda: not mapped_pools())
+        request = rig.start("next")
+        eventually(lambda: request.incoming[0].done)
+        # Whatever a frozen sender still had on the way must land nowhere.
+        if ending == signal.SIGSTOP:
+            psutil.Process(peer.processes["peer"].pid).resume()
+            peer.processes["peer"].join(0.3)
+        rig.check(request)
 
 
 @pytest.mark.gpu
