@@ -1,9 +1,10 @@
 PYTHON ?= python3
 # Where the tools are. On a host that has them already: make test-gpu RUN="python3 -m"
 RUN ?= .venv/bin/python -m
+PROTO_OUT ?= .
 INSTALLED := $(if $(findstring .venv/,$(RUN)),.venv/installed)
 
-.PHONY: install demo test lint test-gpu test-multi-gpu test-install bench
+.PHONY: install demo test lint test-gpu test-multi-gpu test-install bench proto
 
 install: $(INSTALLED)
 
@@ -31,6 +32,10 @@ test-multi-gpu: install
 
 test-install: install
 	$(RUN) pytest -m install
+
+proto: install
+	$(RUN) grpc_tools.protoc -Idisagg/service/rpc=proto $(foreach kind,python pyi grpc_python,--$(kind)_out=$(PROTO_OUT)) \
+		proto/worker.proto
 
 bench: install
 	$(RUN) disagg bench transfer

@@ -1,4 +1,4 @@
 """Everything that knows about models and serving.
 
-Imports point one way: cli -> bench -> engine -> models -> pool -> geometry -> transceiver.
+Imports point one way: cli -> bench -> service -> engine -> models -> pool -> geometry -> transceiver.
 """

@@ -44,6 +44,10 @@ def resolve(host: str) -> str:
     return str(min(found, key=lambda entry: entry[0])[4][0])
 
 
+def is_ip(host: str) -> bool:
+    return _ip(host) is not None
+
+
 def is_loopback(host: str) -> bool:
     ip = _ip(host)
     return ip.is_loopback if ip else host == "localhost"

@@ -11,7 +11,7 @@ import torch
 from disagg.bench.contents import Contents
 from disagg.bench.messages import Card, Open
 from disagg.bench.workloads import Workload
-from disagg.engine.options import Role
+from disagg.engine.roles import Role
 from disagg.pool.pages import BLOCK_SIZE
 from transceiver.copy import host
 from transceiver.incoming import Incoming

@@ -34,14 +34,18 @@ class Result:
     runs: int
 
 
+def save_model(folder: str, context_length: int) -> None:
+    values = GEOMETRIES[GEOMETRY] | _WEIGHTS | {"max_position_embeddings": context_length}
+    seeded.build(values, spread=0.02).to(torch.bfloat16).save_pretrained(folder)
+
+
 def measure(
     feature: str, context: Layout, generation: Layout, tokens: int, options: Options, runs: int
 ) -> list[Result]:
     """`feature` names a flag in the options. Both pairs of workers stay up and take turns, so drift affects both."""
     rng, samples = random.Random(0), defaultdict(list)
     with tempfile.TemporaryDirectory(prefix="disagg-") as folder, ExitStack() as running:
-        values = GEOMETRIES[GEOMETRY] | _WEIGHTS | {"max_position_embeddings": tokens + 1}
-        seeded.build(values, spread=0.02).to(torch.bfloat16).save_pretrained(folder)
+        save_model(folder, tokens + 1)
         model = open_model(folder, options.device, "bfloat16")
         pairs = {}
         for on in (False, True):

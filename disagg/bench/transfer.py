@@ -14,8 +14,8 @@ from disagg.bench import nixl, node
 from disagg.bench.movers import Task
 from disagg.bench.workloads import Workload
 from disagg.engine.host import free_bytes
-from disagg.engine.options import Role
 from disagg.engine.processes import Children
+from disagg.engine.roles import Role
 from disagg.errors import DisaggError
 from disagg.sizes import show_size
 

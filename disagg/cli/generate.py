@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import cycle
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,9 +12,11 @@ import typer
 from typer import Option
 
 from disagg.cli import options
+from disagg.cli.engine import EngineFlags
+from disagg.cli.groups import with_groups
 from disagg.cli.output import loading, printable
 from disagg.errors import DisaggError
-from disagg.sizes import parse_size, show_size
+from disagg.sizes import show_size
 from transceiver.layout import Layout
 
 if TYPE_CHECKING:
@@ -29,47 +32,21 @@ class OrderedPrompts(typer.core.TyperCommand):
         return super().parse_args(ctx, args)
 
 
+@with_groups
 def generate(
     ctx: typer.Context,
-    model: Annotated[str, Option(help="A folder or a Hugging Face id.")],
+    model: options.Model,
     context: options.Context,
     generation: options.Generation,
+    engine: EngineFlags,
     prompt: Annotated[list[str] | None, Option(metavar="TEXT", help="Repeat it for more prompts.")] = None,
     prompt_ids: Annotated[list[str] | None, Option(metavar="5,6,7", help="A prompt that needs no tokenizer.")] = None,
     max_tokens: Annotated[int, Option(min=1, help="The most tokens to generate for each prompt.")] = 32,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end-of-sequence token.")] = False,
-    dtype: Annotated[
-        str | None, Option("--dtype", metavar="DTYPE", help="By default float32 on the CPU, the model's own on a GPU.")
-    ] = None,
-    state_dtype: options.StateDtype = "float32",
-    device: options.Device = None,
-    route: options.Route = options.RouteName.auto,
-    pool_size: Annotated[
-        str | None, Option(metavar="SIZE", help="Each rank's budget for KV and state. By default it suits the device.")
-    ] = None,
-    host_pool_size: Annotated[
-        str, Option(metavar="SIZE", help="Each rank's host memory for evicted blocks and snapshots.")
-    ] = "0",
-    reuse: Annotated[bool, Option(help="Keep prompts' KV and state snapshots for later prompts.")] = True,
-    snapshot_interval: Annotated[
-        int | None, Option(min=1, help="Tokens between snapshots. By default those whose KV weighs one state.")
-    ] = None,
     cache_salt: Annotated[
         list[str] | None, Option(help="Only prompts with the same salt share a cache. Give one, or one for each.")
     ] = None,
-    max_batch_size: Annotated[int, Option(min=1, max=4096, help="Requests that a step has room for.")] = 1,
-    draft_tokens: Annotated[int, Option(min=0, max=32, help="Verify n-gram drafts of this length.")] = 0,
-    cuda_graphs: Annotated[bool, Option(help="Decode from CUDA graphs, on a GPU where tp is 1.")] = True,
-    block_size: Annotated[int, Option(min=1, max=4096, help="Tokens in a KV block.")] = 16,
-    transfer_buffer_size: options.BufferSize = None,
-    max_tokens_in_buffer: Annotated[
-        int | None, Option(min=1, help="Set that cap to each rank's share of a request this long.")
-    ] = None,
-    chunk_size: Annotated[int, Option(min=1, help="Tokens in a prefill chunk.")] = 2048,
-    overlap: Annotated[bool, Option(help="Let the cache leave while prefill runs.")] = True,
-    transfer_timeout: Annotated[
-        float, Option(min=0.001, help="Seconds that a transfer may go without progress.")
-    ] = 600,
+    max_batch_size: options.BatchSize = 1,
     as_json: options.Json = False,
 ) -> None:
     """Prefill on one layout, move the cache, and decode greedily on another."""
@@ -83,45 +60,17 @@ def generate(
         raise DisaggError("there is no prompt; give --prompt TEXT or --prompt-ids 5,6,7")
     if not all(prompts):
         raise DisaggError("a prompt is empty; give at least one token")
-    if transfer_buffer_size and max_tokens_in_buffer:
-        raise DisaggError("--transfer-buffer-size and --max-tokens-in-buffer set the same cap; give one of them")
-    pool_bytes, buffer_bytes = (
-        None if size is None else parse_size(size) for size in (pool_size, transfer_buffer_size)
-    )
-    host_pool_bytes, salts = parse_size(host_pool_size), [ascii(salt) for salt in cache_salt or [""]]
+    salts = [ascii(salt) for salt in cache_salt or [""]]
     if len(salts) not in (1, len(prompts)):
         raise DisaggError(f"there are {len(salts)} salts for {len(prompts)} prompts; give one, or one for each")
-    dtypes = options.dtype_name(dtype, 2) if dtype else None, options.dtype_name(state_dtype, 2)
+    opened, settings = engine.open(model, max_batch_size=max_batch_size)
 
-    from disagg.engine.processes import preload
-
-    preload()
-    from disagg.engine.options import Options
     from disagg.engine.pair import Pair
-    from disagg.models.source import open_model, open_tokenizer
+    from disagg.models.tokenizer import open_tokenizer
 
-    where = options.device_name(device)
-    opened = open_model(model, where, *dtypes)
-    tokenizer = open_tokenizer(opened)
+    tokenizer = open_tokenizer(opened.folder)
     requests = [_encode(tokenizer, each) if isinstance(each, str) else each for each in prompts]
-    settings = Options(
-        device=where,
-        route=route.value,
-        pool_bytes=pool_bytes,
-        block_size=block_size,
-        buffer_bytes=buffer_bytes,
-        buffer_tokens=max_tokens_in_buffer,
-        expected_tokens=tuple(len(ids) + max_tokens for ids in requests),
-        host_pool_bytes=host_pool_bytes,
-        reuse=reuse,
-        snapshot_interval=snapshot_interval,
-        max_batch_size=max_batch_size,
-        draft_tokens=draft_tokens,
-        cuda_graphs=cuda_graphs,
-        chunk_tokens=chunk_size,
-        overlap=overlap,
-        transfer_timeout=transfer_timeout,
-    )
+    settings = replace(settings, expected_tokens=tuple(len(ids) + max_tokens for ids in requests))
     with Pair(opened, *layouts, settings) as pair:
         for ids in requests:
             pair.check(ids, max_tokens)

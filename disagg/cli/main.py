@@ -6,13 +6,17 @@ from typing import NoReturn
 
 import typer
 
-from disagg.cli import bench, demo, generate, plan
+from disagg.cli import bench, bench_serve, demo, generate, plan, secret, serve
 from disagg.cli.output import printable
+from disagg.cli.settings import Configurable
 from disagg.errors import DisaggError
 from transceiver.errors import TransceiverError
 
 _EXTRAS = {
-    "engine": ("transformers", "safetensors", "huggingface_hub"),
+    "engine": (
+        *("transformers", "safetensors", "huggingface_hub", "tokenizers", "jinja2", "yaml", "prometheus_client"),
+        *("grpc", "grpc_health", "grpc_reflection", "google", "cryptography", "aiohttp", "pydantic"),
+    ),
     "bench": ("nixl_cu13", "matplotlib"),
 }
 
@@ -20,6 +24,10 @@ app = typer.Typer(help="Move an LLM's KV and recurrent state between workers of 
 app.command()(plan.plan)
 app.command(cls=generate.OrderedPrompts)(generate.generate)
 app.command()(demo.demo)
+for command in (serve.serve, serve.worker, serve.router):
+    app.command(cls=Configurable)(command)
+app.add_typer(secret.app, name="secret")
+bench.app.command()(bench_serve.serve)
 app.add_typer(bench.app, name="bench")
 
 

@@ -22,6 +22,20 @@ class RouteName(StrEnum):
     direct = "direct"
 
 
+class RoleName(StrEnum):
+    context = "context"
+    generation = "generation"
+
+
+class TransportName(StrEnum):
+    tcp = "tcp"
+    rdma = "rdma"
+    shm = "shm"
+    cuda_ipc = "cuda_ipc"
+
+
+Model = Annotated[str, Option(help="A folder or a Hugging Face id.")]
+BatchSize = Annotated[int, Option(min=1, max=4096, help="Requests that a step has room for.")]
 Context = Annotated[str, Option(metavar="LAYOUT", help="The context worker's layout: tp=2,pp=2 or layers=20+32.")]
 Generation = Annotated[str, Option(metavar="LAYOUT", help="The generation worker's layout.")]
 Device = Annotated[DeviceName | None, Option(help="Where models and pools live. By default a GPU, if there is one.")]

@@ -149,7 +149,9 @@ class GenerationScheduler(Scheduler):
         answer = self._answers[token.key]
         answer.text.append(token.id)
         answer.tokens, answer.last = answer.tokens + 1, token.id
-        self._emit(token)
-        if answer.tokens == answer.request.max_tokens or token.id in answer.request.stop_tokens:
+        full = answer.tokens == answer.request.max_tokens
+        reason = "stop" if token.id in answer.request.stop_tokens else "length" if full else ""
+        self._emit(replace(token, finish_reason=reason))
+        if reason:
             del self._answers[token.key]
             self._end(token.key)

@@ -11,8 +11,9 @@ import torch
 
 from disagg.engine import host, rank
 from disagg.engine import messages as m
-from disagg.engine.options import Options, Role
+from disagg.engine.options import Options
 from disagg.engine.processes import Children
+from disagg.engine.roles import Role
 from disagg.engine.sizing import Sizing
 from disagg.engine.team import Team
 from disagg.errors import DisaggError

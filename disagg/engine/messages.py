@@ -7,6 +7,8 @@ from disagg.pool.orders import Order
 from transceiver.codec import Codec
 from transceiver.messages import Flow
 
+VERSION = 1
+
 # To a worker.
 
 
@@ -144,6 +146,8 @@ class Token:
     top_logprobs: tuple[float, ...] = ()
     batch_size: int = 1
     drafted: bool = False
+    finish_reason: str = ""
+    """On the last token, `stop` or `length`."""
 
 
 @dataclass(frozen=True)
@@ -223,4 +227,4 @@ Command = Measure | Allocate | Connect | Prefill | Generate | Abort | Inspect | 
 Event = (LoadedLayer | Loaded | Measured | Listening | Connected | Inspected | Stopped | Crashed) | (
     Prefilled | Committed | Token | Ended
 )
-CODEC = Codec(1, Command | Event | Step)
+CODEC = Codec(VERSION, Command | Event | Step)

@@ -1,15 +1,12 @@
 """What a worker is started with."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from disagg.pool.pages import BLOCK_SIZE
 from transceiver.buffer import DEFAULT_BYTES, MIN_BYTES
 from transceiver.layout import Shard
 from transceiver.secret import Secret
 from transceiver.transfer import Route
-
-Role = Literal["context", "generation"]
 
 
 @dataclass(frozen=True)

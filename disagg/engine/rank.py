@@ -16,8 +16,9 @@ from disagg.engine.context import ContextScheduler
 from disagg.engine.executor import ContextExecutor, Executor, GenerationExecutor
 from disagg.engine.generation import GenerationScheduler
 from disagg.engine.host import free_bytes
-from disagg.engine.options import Options, Role
+from disagg.engine.options import Options
 from disagg.engine.processes import Pipe
+from disagg.engine.roles import Role
 from disagg.engine.sampling import Sampling
 from disagg.engine.scheduler import Scheduler
 from disagg.engine.sizing import Sizing

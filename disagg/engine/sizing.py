@@ -2,7 +2,8 @@
 
 from bisect import bisect_left
 
-from disagg.engine.options import Options, Role
+from disagg.engine.options import Options
+from disagg.engine.roles import Role
 from disagg.errors import DisaggError
 from disagg.pool.allocator import Allocator, Policy
 from disagg.pool.capacity import Capacity, Counts

@@ -16,11 +16,10 @@ from disagg.geometry.builtin import GEOMETRIES
 from disagg.geometry.config import Config, load_config, read_json
 from disagg.geometry.families import describe
 from disagg.geometry.kinds import Dtypes
+from disagg.models import tokenizer
 from disagg.models.checkpoint import Checkpoint
 from disagg.models.decoder import Model, verify
 
-_FILES = ["*.json", "model*.safetensors", "*.model", "*.txt", "*.jinja"]
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _NOT_MATHEMATICS = {"_name_or_path", "transformers_version", "architectures", "auto_map", "dtype", "use_cache"}
 
 
@@ -34,7 +33,7 @@ def open_model(name: str, device: str, dtype: str | None = None, state_dtype: st
     describe(raw, Dtypes())
     if raw.values.get("quantization_config") or (folder and (folder / "hf_quant_config.json").exists()):
         raise DisaggError(f"{name!r} is quantised; use a bf16, fp16 or fp32 checkpoint")
-    folder = (folder or hub.fetch(name, _FILES)).resolve()
+    folder = (folder or hub.fetch(name, [*tokenizer.FILES, "model*.safetensors"])).resolve()
 
     whole = _transformers_config(folder)
     text = whole.get_text_config()
@@ -51,15 +50,6 @@ def open_model(name: str, device: str, dtype: str | None = None, state_dtype: st
     verify(model, checkpoint)
     model.identity.update(weights=checkpoint.fingerprint(), **_facts(values))
     return model
-
-
-def open_tokenizer(model: Model) -> Any | None:
-    if not any((model.folder / name).exists() for name in _TOKENIZER_FILES):
-        return None
-    try:
-        return transformers.AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
-    except Exception as error:  # Each kind of tokenizer raises its own.
-        raise DisaggError(f"cannot load the tokenizer in {str(model.folder)!r} ({error}); fetch it again") from error
 
 
 def _transformers_config(folder: Path) -> Any:

@@ -1,0 +1,34 @@
+"""Why a request failed, in a form that crosses gRPC and HTTP."""
+
+from typing import Any
+
+import grpc
+
+_KEY = "disagg-cause"
+_CODES = {
+    "invalid_request": grpc.StatusCode.INVALID_ARGUMENT,
+    "too_long": grpc.StatusCode.OUT_OF_RANGE,
+    "duplicate_key": grpc.StatusCode.ALREADY_EXISTS,
+    "wrong_role": grpc.StatusCode.UNIMPLEMENTED,
+    "incompatible": grpc.StatusCode.FAILED_PRECONDITION,
+    "overloaded": grpc.StatusCode.RESOURCE_EXHAUSTED,
+    "draining": grpc.StatusCode.UNAVAILABLE,
+    "worker_lost": grpc.StatusCode.UNAVAILABLE,
+    "not_a_number": grpc.StatusCode.INTERNAL,
+}
+
+
+class Failure(Exception):
+    """`cause` is one word from a fixed set, fit for a log or a label. The message may quote the request."""
+
+    def __init__(self, cause: str, message: str, parameter: str | None = None) -> None:
+        super().__init__(message)
+        self.cause, self.parameter = cause, parameter
+
+    @classmethod
+    def of(cls, error: grpc.aio.AioRpcError) -> "Failure":
+        cause = next((value for key, value in error.trailing_metadata() or () if key == _KEY), "worker_lost")
+        return cls(cause, error.details() or error.code().name)
+
+    async def end_call(self, call: Any) -> None:
+        await call.abort(_CODES.get(self.cause, grpc.StatusCode.ABORTED), str(self)[:1000], ((_KEY, self.cause),))

@@ -1,0 +1,124 @@
+"""One completion request: its prompts, a dispatch for each choice, and their tokens as text."""
+
+import asyncio
+import random
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from disagg.service.errors import Failure
+from disagg.service.router.dispatch import Dispatch
+from disagg.service.router.replies import Json, Piece
+from disagg.service.router.requests import ChatRequest, CompletionRequest, Request
+from disagg.service.router.text import Language, Transcript
+from disagg.service.rpc import worker_pb2 as pb
+
+_seeds = random.SystemRandom()
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_requests: int = 256
+    max_body_bytes: int = 8 << 20
+    max_prompt_tokens: int | None = None
+    """By default what the model's context allows."""
+    max_output_tokens: int = 8192
+    drain_timeout: float = 60.0
+
+
+def choices_of(request: Request) -> int:
+    return request.n * (len(request.prompt) if isinstance(request, CompletionRequest) else 1)
+
+
+def prepare(request: Request, language: Language, limits: Limits, room: int | None) -> list[pb.GenerateRequest]:
+    """One for each choice. `room` is the longest request that a worker takes. This is slow: run it in a thread."""
+    if (request.max_tokens or 0) > limits.max_output_tokens:
+        raise Failure("invalid_request", f"max_tokens is over the limit of {limits.max_output_tokens}", "max_tokens")
+    if request.stop and language.tokenizer is None:
+        raise Failure("unsupported_parameter", "this model has no tokenizer, so it cannot stop at text", "stop")
+    limit = min(limits.max_prompt_tokens or language.context_length, language.context_length - 1)
+    seed, prepared = _seeds.getrandbits(64) if request.seed is None else request.seed, []
+    stops = language.end_of_turn if isinstance(request, ChatRequest) and not request.ignore_eos else []
+    for prompt in _prompts(request, language, limit):
+        rest = min(room or language.context_length, language.context_length) - len(prompt)
+        max_tokens = request.max_tokens or max(1, min(limits.max_output_tokens, rest))
+        _check(prompt, max_tokens, language, limit)
+        for index in range(request.n):
+            sampling = pb.Sampling(
+                temperature=request.temperature,
+                top_p=request.top_p,
+                top_k=max(request.top_k, 0),
+                seed=(seed + (index << 48)) % (1 << 64),
+                top_logprobs=request.top or 0,
+            )
+            prefill = pb.PrefillRequest(prompt=prompt, salt=request.cache_salt, sampling=sampling)
+            prepared.append(
+                pb.GenerateRequest(
+                    prefill=prefill, max_tokens=max_tokens, ignore_eos=request.ignore_eos, stop_tokens=stops
+                )
+            )
+    return prepared
+
+
+def _prompts(request: Request, language: Language, limit: int) -> list[list[int]]:
+    if isinstance(request, ChatRequest):
+        return [language.encode_chat([message.for_template() for message in request.messages], limit)]
+    assert isinstance(request, CompletionRequest)
+    return [language.encode(each, limit) if isinstance(each, str) else each for each in request.prompt]
+
+
+def _check(prompt: list[int], max_tokens: int, language: Language, limit: int) -> None:
+    if not prompt:
+        raise Failure("invalid_request", "the prompt is empty; give at least one token", "prompt")
+    if len(prompt) > limit:
+        raise Failure("too_long", f"a prompt of {len(prompt)} tokens is over the limit of {limit}", "prompt")
+    if len(prompt) + max_tokens > language.context_length:
+        message = f"a prompt of {len(prompt)} tokens and {max_tokens} more is too long for this model's context"
+        raise Failure("too_long", f"{message} of {language.context_length}", "max_tokens")
+    if min(prompt) < 0 or max(prompt) >= language.words:
+        message = f"a token id is outside the vocabulary; use ids from 0 to {language.words - 1}"
+        raise Failure("invalid_request", message, "prompt")
+
+
+class Completion:
+    def __init__(self, request: Request, language: Language, dispatches: list[Dispatch]) -> None:
+        self._request, self._language, self.dispatches = request, language, dispatches
+        self._pieces: asyncio.Queue[Piece | Exception] = asyncio.Queue()
+
+    async def pieces(self) -> AsyncGenerator[Piece, None]:
+        """Of all the choices, as they come. One that fails ends them all, and so does closing this."""
+        tasks = [
+            asyncio.create_task(self._run(index, self._pieces.put_nowait)) for index in range(len(self.dispatches))
+        ]
+        try:
+            unfinished = len(tasks)
+            while unfinished:
+                if isinstance(piece := await self._pieces.get(), Exception):
+                    raise piece
+                unfinished -= piece.finish_reason is not None
+                yield piece
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    def usage(self) -> Json:
+        firsts = self.dispatches[:: self._request.n]
+        prompt, answer = sum(each.prompt_tokens for each in firsts), sum(each.generated for each in self.dispatches)
+        counts = {"prompt_tokens": prompt, "completion_tokens": answer, "total_tokens": prompt + answer}
+        return {"usage": counts | {"prompt_tokens_details": {"cached_tokens": sum(d.cached_tokens for d in firsts)}}}
+
+    async def _run(self, index: int, emit: Callable[[Piece | Exception], None]) -> None:
+        transcript = Transcript(self._language, self._request.stop, isinstance(self._request, CompletionRequest))
+        try:
+            async with aclosing(self.dispatches[index].tokens()) as tokens:
+                async for token in tokens:
+                    offset = transcript.length
+                    text = "" if token.finish_reason == "stop" else transcript.add(token.id)
+                    text += transcript.finish() if token.finish_reason else ""
+                    emit(
+                        Piece(index, token, offset, text, "stop" if transcript.stopped else token.finish_reason or None)
+                    )
+                    if transcript.stopped:
+                        return
+        except Exception as error:
+            emit(error)

@@ -1,0 +1,190 @@
+"""The router's endpoints, and its life."""
+
+import asyncio
+import hmac
+import socket
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from functools import partial
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from disagg.service import log
+from disagg.service.errors import Failure
+from disagg.service.process import serving
+from disagg.service.router import replies
+from disagg.service.router.completion import Completion, Limits, choices_of, prepare
+from disagg.service.router.dispatch import Dispatch
+from disagg.service.router.exchange import Exchange, refusal
+from disagg.service.router.fleet import Fleet
+from disagg.service.router.metrics import Metrics
+from disagg.service.router.requests import MAX_CHOICES, ChatRequest, CompletionRequest, Request
+from disagg.service.router.status import status
+from disagg.service.router.text import Language
+from transceiver.address import Address
+
+_OPEN_PATHS = ("/health", "/ready")
+_POLL_SECONDS = 0.05
+_START_SECONDS = 15
+"""When everything starts together, `/ready` gives a context worker this long to follow the first generation worker."""
+
+
+class Router:
+    def __init__(self, name: str, language: Language, fleet: Fleet, limits: Limits, api_keys: Sequence[str]) -> None:
+        self.metrics = Metrics(fleet)
+        self._name, self._language, self._fleet, self._limits = name, language, fleet, limits
+        self._keys = [key.encode(errors="surrogateescape") for key in api_keys]
+        self._started, self._running = int(time.time()), 0
+        self._deadlines: set[asyncio.Timeout] = set()
+        self._draining = self._has_been_ready = False
+        self._tokenizing = ThreadPoolExecutor(4)
+        self.metrics.running.set_function(lambda: self._running)
+
+    async def serve(self, listener: socket.socket, stop: asyncio.Event) -> None:
+        """Returns once `stop` is set and the requests have finished."""
+        self.url = f"http://{Address(*listener.getsockname()[:2]).endpoint}"
+        async with asyncio.TaskGroup() as tasks, serving(self._application(), listener):
+            tending = tasks.create_task(self._fleet.run())
+            log.event("router listening", url=self.url, model=self._name)
+            await stop.wait()
+            self._draining = True
+            log.event("router draining", requests=len(self._deadlines))
+            for deadline in self._deadlines:
+                deadline.reschedule(asyncio.get_running_loop().time() + self._limits.drain_timeout)
+            while self._deadlines:
+                await asyncio.sleep(_POLL_SECONDS)
+            tending.cancel()
+
+    @property
+    def ready(self) -> bool:
+        ready = self._fleet.ready()
+        since = min((peer.usable_since for peer in ready if peer.role == "generation"), default=None)
+        if since is None or self._draining:
+            return False
+        complete = any(peer.role == "context" for peer in ready) or not self._fleet.names.get("context")
+        self._has_been_ready |= complete or time.monotonic() > since + _START_SECONDS
+        return self._has_been_ready
+
+    def _application(self) -> web.Application:
+        app = web.Application(middlewares=[self._guard], client_max_size=self._limits.max_body_bytes)
+        app.router.add_post("/v1/completions", partial(self._complete, CompletionRequest))
+        app.router.add_post("/v1/chat/completions", partial(self._complete, ChatRequest))
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/v1/models/{name:.+}", self._models)
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/ready", self._ready)
+        app.router.add_get("/status", self._status)
+        app.router.add_get("/metrics", self._metrics)
+        return app
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+        right = [hmac.compare_digest(given.strip().encode(errors="surrogateescape"), key) for key in self._keys]
+        if self._keys and request.path not in _OPEN_PATHS and not (scheme.lower() == "bearer" and any(right)):
+            self.metrics.requests.labels("invalid_api_key").inc()
+            return refusal(Failure("invalid_api_key", "the API key is missing or wrong; send it as a bearer token"))
+        try:
+            return await handler(request)
+        except web.HTTPNotFound:
+            return refusal(Failure("not_found", "there is no such path; see /v1/completions and /v1/chat/completions"))
+        except web.HTTPMethodNotAllowed as error:
+            allowed = ", ".join(sorted(error.allowed_methods))
+            return refusal(Failure("method_not_allowed", f"this path takes {allowed}"), {"Allow": allowed})
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.json_response({"status": "ok"})
+
+    async def _ready(self, _: web.Request) -> web.Response:
+        return web.json_response({"ready": (ready := self.ready)}, status=200 if ready else 503)
+
+    async def _status(self, _: web.Request) -> web.Response:
+        await self._fleet.refresh()
+        return web.json_response(status(self._fleet, self.metrics))
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(self.metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def _models(self, http: web.Request) -> web.Response:
+        model = {"id": self._name, "object": "model", "created": self._started, "owned_by": "disagg"}
+        if "name" not in http.match_info:
+            return web.json_response({"object": "list", "data": [model]})
+        return web.json_response(model) if http.match_info["name"] == self._name else refusal(self._unknown_model())
+
+    def _unknown_model(self) -> Failure:
+        return Failure("model_not_found", f"there is no such model; this router serves {self._name!r}", "model")
+
+    async def _complete(self, kind: type[Request], http: web.Request) -> web.StreamResponse:
+        """However a request ends, it is counted once and has one line in the log."""
+        id, arrived, cause = replies.new_id(kind is ChatRequest), time.monotonic(), "client_left"
+        exchange, dispatches = Exchange(http, id), list[Dispatch]()
+        outcome: replies.Json | Failure | None
+        try:
+            try:
+                outcome = await self._answer(kind, exchange, id, arrived, dispatches)
+            except Failure as failure:
+                outcome = failure
+            except Exception:
+                log.fault()
+                outcome = Failure("internal_error", "the router has a fault; its log says where")
+            cause = outcome.cause if isinstance(outcome, Failure) else "ok"
+            return await exchange.end(outcome)
+        finally:
+            self.metrics.requests.labels(cause).inc()
+            first, *others = [each.summary() for each in dispatches] or [{}]
+            first |= {"other_choices": others} if others else {}
+            log.event("request", id=id, outcome=cause, seconds=round(time.monotonic() - arrived, 6), **first)
+
+    async def _answer(
+        self, kind: type[Request], exchange: Exchange, id: str, arrived: float, dispatches: list[Dispatch]
+    ) -> replies.Json | None:
+        request = kind.read(await exchange.read())
+        self._admit(request)
+        self._running += choices_of(request)
+        deadline = asyncio.timeout(None)
+        self._deadlines.add(deadline)
+        try:
+            async with deadline:
+                room = max((peer.status.max_tokens for peer in self._fleet.usable("generation")), default=None)
+                work = self._tokenizing.submit(prepare, request, self._language, self._limits, room)
+                dispatches += [Dispatch(self._fleet, self.metrics, r, arrived) for r in await asyncio.wrap_future(work)]
+                completion = Completion(request, self._language, dispatches)
+                return await _relay(completion, request, replies.Reply(id, request, self._language), exchange)
+        except TimeoutError:
+            message = f"the router stopped, {self._limits.drain_timeout:g} s after it was told to"
+            raise Failure("draining", message) from None
+        finally:
+            self._running -= choices_of(request)
+            self._deadlines.remove(deadline)
+
+    def _admit(self, request: Request) -> None:
+        most, choices = self._limits.max_requests, choices_of(request)
+        if request.model != self._name:
+            raise self._unknown_model()
+        if choices > min(most, MAX_CHOICES):
+            raise Failure("invalid_request", f"n times the prompts is over the limit of {min(most, MAX_CHOICES)}", "n")
+        if self._draining:
+            raise Failure("draining", "the router is stopping; try again")
+        if self._running + choices > most:
+            raise Failure("overloaded", f"the router has its {most} requests; try again later")
+
+
+async def _relay(
+    completion: Completion, request: Request, reply: replies.Reply, exchange: Exchange
+) -> replies.Json | None:
+    choices: list[list[replies.Piece]] = [[] for _ in completion.dispatches]
+    async with aclosing(completion.pieces()) as pieces:
+        async for piece in pieces:
+            if request.stream:
+                await exchange.send(reply.chunk([piece]))
+            else:
+                choices[piece.choice].append(piece)
+    if not request.stream:
+        return reply.whole(choices, completion.usage())
+    if request.stream_options.include_usage:
+        await exchange.send(reply.chunk([], completion.usage()))
+    return None

@@ -1,0 +1,1 @@
+"""What stands between a worker's ranks and the network."""

@@ -1,0 +1,145 @@
+"""The calls of `proto/worker.proto`. Whatever could crash a rank is refused here."""
+
+import asyncio
+import hashlib
+import json
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from disagg.engine import messages as m
+from disagg.engine.launch import Launch
+from disagg.engine.roles import Role
+from disagg.engine.sampling import Sampling
+from disagg.errors import DisaggError
+from disagg.service.errors import Failure
+from disagg.service.rpc import worker_pb2 as pb
+from disagg.service.worker.ranks import Ranks
+from transceiver import secret
+from transceiver.address import Address
+from transceiver.errors import Incompatible, SetupError
+from transceiver.messages import VERSION
+from transceiver.transfer import UsedKeys
+
+MAX_STOP_TOKENS = 256
+
+
+class Api:
+    def __init__(self, launch: Launch, role: Role, ranks: Ranks, vocabulary: str, max_queue: int) -> None:
+        self.draining = asyncio.Event()
+        self._launch, self._role, self._ranks, self._max_queue = launch, role, ranks, max_queue
+        self._keys = UsedKeys()
+        model, listening = launch.model, launch.listening[role]
+        facts = json.dumps([VERSION, m.VERSION, model.spec.fields(), model.identity], sort_keys=True)
+        self._constant = pb.StatusReply(
+            role=role.upper(),
+            layout=str(launch.layouts[role]),
+            instance=uuid.uuid4().hex,
+            sender=listening.address if role == "context" else "",
+            identity=hashlib.sha256(facts.encode()).hexdigest()[:16],
+            secret_names=[each.name for each in launch.options.secrets],
+            vocabulary=vocabulary,
+            max_tokens=launch.sizings[role].longest(model.config.max_position_embeddings),
+            pool=pb.Pool(capacity_bytes=listening.pool_bytes),
+        )
+
+    async def Prefill(self, request: pb.PrefillRequest, call: Any) -> None:
+        await self._serve(call, "context", lambda: self._prefill(request, 1))
+
+    async def Generate(self, request: pb.GenerateRequest, call: Any) -> None:
+        await self._serve(call, "generation", lambda: self._generate(request))
+
+    async def Abort(self, request: pb.AbortRequest, call: Any) -> pb.AbortReply:
+        return pb.AbortReply(found=self._ranks.abort(request.key))
+
+    async def Status(self, request: pb.StatusRequest, call: Any) -> pb.StatusReply:
+        """Rank 0 takes part, so a frozen one gives no status."""
+        seen = await self._ranks.inspect()
+        status = pb.StatusReply(
+            draining=self.draining.is_set(),
+            requests=len(self._ranks.requests),
+            pool=pb.Pool(live_bytes=seen.live_bytes, cached_bytes=seen.cached_bytes),
+            buffer=pb.Buffer(
+                capacity_bytes=seen.buffer_bytes, used_bytes=seen.buffer_used_bytes, peak_bytes=seen.buffer_peak_bytes
+            ),
+            rejected_messages=seen.rejected,
+        )
+        status.MergeFrom(self._constant)
+        return status
+
+    async def Drain(self, request: pb.DrainRequest, call: Any) -> pb.DrainReply:
+        self.draining.set()
+        return pb.DrainReply()
+
+    async def _serve(self, call: Any, role: Role, read: Callable[[], m.Prefill | m.Generate]) -> None:
+        try:
+            await self._stream(self._admit(role, read), call)
+        except Failure as failure:
+            await failure.end_call(call)
+
+    def _admit(self, role: Role, read: Callable[[], m.Prefill | m.Generate]) -> m.Prefill | m.Generate:
+        if role != self._role:
+            raise Failure("wrong_role", f"this is a {self._role} worker; make this call on a {role} worker")
+        if self.draining.is_set():
+            raise Failure("draining", "the worker is stopping; use another")
+        if len(self._ranks.requests) >= self._max_queue:
+            raise Failure("overloaded", f"the worker has its {self._max_queue} requests; try again later")
+        try:
+            command = read()
+            if command.key in self._keys:
+                raise Failure("duplicate_key", "the key has been used; give each request a new one")
+            self._keys.claim(command.key)
+        except Incompatible as error:
+            raise Failure("incompatible", str(error)) from error
+        except (DisaggError, SetupError) as error:
+            raise Failure("invalid_request", str(error)) from error
+        return command
+
+    def _prefill(self, request: pb.PrefillRequest, max_tokens: int) -> m.Prefill:
+        if (tokens := len(request.prompt) + max_tokens) > self._constant.max_tokens:
+            raise Failure("too_long", f"the request has {tokens} tokens; this worker takes {self._constant.max_tokens}")
+        given, prompt = request.sampling, tuple(request.prompt)
+        top_p = given.top_p if given.HasField("top_p") else 1.0
+        sampling = Sampling(given.temperature, top_p, given.top_k, given.seed, given.top_logprobs)
+        sampling.check()
+        self._launch.check(prompt, max_tokens)
+        # The pool keeps a salt for as long as its blocks.
+        return m.Prefill(request.key, prompt, hashlib.sha256(request.salt.encode()).hexdigest(), sampling)
+
+    def _generate(self, request: pb.GenerateRequest) -> m.Generate:
+        prefill, sender = self._prefill(request.prefill, request.max_tokens), request.sender
+        if sender:
+            if not (address := Address.parse(sender)).port:
+                raise DisaggError("the sender has no port; give the `sender` of a context worker's status")
+            secret.shared(address, self._launch.options.secrets)
+        if len(request.stop_tokens) > MAX_STOP_TOKENS:
+            raise DisaggError(f"there are {len(request.stop_tokens)} stop tokens; give at most {MAX_STOP_TOKENS}")
+        stops = (*request.stop_tokens, *(() if request.ignore_eos else self._launch.model.stop_tokens))
+        return m.Generate(
+            prefill.key, sender, prefill.prompt, prefill.salt, request.max_tokens, stops, prefill.sampling
+        )
+
+    async def _stream(self, command: m.Prefill | m.Generate, call: Any) -> None:
+        arrived, events = time.monotonic(), self._ranks.submit(command)
+        try:
+            while not isinstance(event := await events.get(), m.Ended):
+                await call.write(_event(event, arrived))
+        finally:
+            self._ranks.abort(command.key)
+        if event.error:
+            raise Failure(event.cause, event.error)
+
+
+def _event(event: m.Prefilled | m.Committed | m.Token, arrived: float) -> pb.Event:
+    match event:
+        case m.Prefilled(_, cached, started, ended):
+            times = {"queued_seconds": started - arrived, "seconds": ended - started}
+            return pb.Event(prefilled={"cached_tokens": cached, **times})
+        case m.Committed(_, kept, flows, seconds, at):
+            times = {"waiting_seconds": max(at - arrived - seconds, 0), "moving_seconds": seconds}
+            return pb.Event(committed={"kept_tokens": kept, "flows": list(map(asdict, flows)), **times})
+        case m.Token(_, id, logprob, top_ids, top_logprobs):
+            tops = {"top_ids": top_ids, "top_logprobs": top_logprobs}
+            return pb.Event(token={"id": id, "logprob": logprob, "finish_reason": event.finish_reason, **tops})
