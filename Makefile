@@ -4,7 +4,7 @@ RUN ?= .venv/bin/python -m
 PROTO_OUT ?= .
 INSTALLED := $(if $(findstring .venv/,$(RUN)),.venv/installed)
 
-.PHONY: install demo test lint test-gpu test-multi-gpu test-install bench proto
+.PHONY: install demo test lint test-gpu test-multi-gpu test-cluster test-install bench proto
 
 install: $(INSTALLED)
 
@@ -29,6 +29,9 @@ test-gpu: install
 
 test-multi-gpu: install
 	$(RUN) pytest --multi-gpu --dtype bfloat16 -rs -m workers $(PYTEST_FLAGS)
+
+test-cluster: install
+	$(RUN) pytest -m cluster -rs $(PYTEST_FLAGS)
 
 test-install: install
 	$(RUN) pytest -m install

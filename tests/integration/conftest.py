@@ -10,6 +10,7 @@ from disagg.engine.options import Options
 from disagg.engine.pair import Pair
 from disagg.models import seeded
 from disagg.models.source import open_model
+from tests.integration.cluster import Cluster
 from transceiver.layout import Layout
 
 # Against transformers in fp32. In bf16 the bound is on the median token, since rounding may flip an expert's choice.
@@ -45,6 +46,13 @@ class Workers:
         errors = torch.maximum((ours - chosen).abs(), (ours - best).abs())
         return float(errors.max() if self.dtype == "float32" else errors.median())
 
+    def verify(self, folder, prompt, choice):
+        """Of a greedy answer over HTTP, which was asked for its log-probabilities."""
+        best = seeded.logprobs(self.reference(folder), prompt, choice["token_ids"])
+        ours = torch.tensor(choice["logprobs"]["token_logprobs"])
+        for expected in (best.max(-1).values, best[range(len(ours)), choice["token_ids"]]):
+            assert (ours - expected).abs().max() < TOLERANCES["float32"]
+
     def check(self, pair, prompt, max_tokens=8, salt=None, **options):
         """With no salt, the request shares nothing with any other."""
         answer = pair.wait(pair.submit(prompt, max_tokens, True, salt or str(uuid.uuid4()), **options))
@@ -67,3 +75,9 @@ class Workers:
 @pytest.fixture(scope="session")
 def workers(device, request):
     return Workers(device, request.config.getoption("--dtype"), request.config.getoption("--multi-gpu"))
+
+
+@pytest.fixture
+def cluster(tmp_path, checkpoint, device):
+    with Cluster(tmp_path, checkpoint("nemotron-moe"), device.type) as cluster:
+        yield cluster

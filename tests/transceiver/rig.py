@@ -14,11 +14,11 @@ from transceiver.sender import Sender
 from transceiver.transfer import Settings
 
 
-def eventually(condition, seconds=20):
+def eventually(condition, seconds=20, pause=0.002):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.002)
+        time.sleep(pause)
 
 
 @dataclass

@@ -44,7 +44,7 @@ class Peer:
         self._others = 0
         self._prefixes: OrderedDict[int, None] = OrderedDict()
         self._secret: Secret | None = None
-        self._channel: grpc.aio.Channel = None
+        self._channels: dict[Secret | None, grpc.aio.Channel] = {}
         self._stub: Any = None
         self._poll: asyncio.Task[None] | None = None
 
@@ -107,31 +107,33 @@ class Peer:
     async def close(self) -> None:
         if self._poll:
             self._poll.cancel()
-        await self._hang_up("the router has let it go")
+        await self._lose("the router has let it go")
 
     async def _ask(self, secrets: Sequence[Secret]) -> None:
         if not secrets and not is_loopback(self.address.host):
-            return self._note("it is not on loopback, and the router has no secret")
+            self._note(problem := "it is not on loopback, and the router has no secret")
+            return await self._lose(problem)
         valid: Sequence[Secret | None] = secrets or (None,)
-        if self._channel and self._secret not in valid:
-            # A secret that has been withdrawn lets the running requests finish.
-            self._note("its channel's secret has been withdrawn")
-            if not self.busy:
-                await self._hang_up("")
-        for secret in [self._secret] if self._channel else valid:
-            if not self._channel:
-                self._secret, self._channel = secret, tls.dial(self.name, secret)
-                self._stub = stubs.WorkerStub(self._channel)
+        problem = ""
+        for secret in sorted(valid, key=lambda each: each is not self._secret):
+            if secret not in self._channels:
+                self._channels[secret] = tls.dial(self.name, secret)
+            stub = stubs.WorkerStub(self._channels[secret])
             try:
-                status = await self._stub.Status(pb.StatusRequest(), timeout=LIVENESS_SECONDS)
+                status = await stub.Status(pb.StatusRequest(), timeout=LIVENESS_SECONDS)
             except grpc.aio.AioRpcError as error:
                 problem = _explain(error)
-                self._note(problem)
-                await self._hang_up(problem)
+                if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                    break
             else:
-                return self._accept(status, withdrawn=secret not in valid)
+                self._secret, self._stub = secret, stub
+                self._accept(status)
+                # The channel of a secret that has been withdrawn stays until its requests have finished.
+                return await self._hang_up([] if self.busy else [each for each in self._channels if each is not secret])
+        self._note(problem)
+        await self._lose(problem)
 
-    def _accept(self, status: pb.StatusReply, withdrawn: bool) -> None:
+    def _accept(self, status: pb.StatusReply) -> None:
         if status.instance != self.status.instance:
             self._prefixes.clear()
         self.status, self._others = status, max(status.requests - len(self._calls), 0)
@@ -139,7 +141,7 @@ class Peer:
             self._note(f"it is not a {self.role} worker")
         elif self._vocabulary and status.vocabulary not in ("", self._vocabulary):
             self._note("its model's vocabulary is not that of the router's --model")
-        elif not withdrawn:
+        else:
             self._note("it is draining" if status.draining else None)
 
     def _note(self, problem: str | None) -> None:
@@ -149,13 +151,14 @@ class Peer:
             log.event("worker down" if problem else "worker up", role=self.role, address=self.name, problem=problem)
         self.problem = problem
 
-    async def _hang_up(self, why: str) -> None:
+    async def _lose(self, why: str) -> None:
         for task, hear in self._calls.items():
             hear(Failure("worker_lost", why))
             task.cancel()
-        channel, self._channel = self._channel, None
-        if channel:
-            await channel.close()
+        await self._hang_up(list(self._channels))
+
+    async def _hang_up(self, secrets: list[Secret | None]) -> None:
+        await asyncio.gather(*(self._channels.pop(secret).close() for secret in secrets))
 
 
 def _explain(error: grpc.aio.AioRpcError) -> str:

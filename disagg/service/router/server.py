@@ -40,7 +40,7 @@ class Router:
         self._keys = [key.encode(errors="surrogateescape") for key in api_keys]
         self._started, self._running = int(time.time()), 0
         self._deadlines: set[asyncio.Timeout] = set()
-        self._draining = self._has_been_ready = False
+        self._draining = False
         self._tokenizing = ThreadPoolExecutor(4)
         self.metrics.running.set_function(lambda: self._running)
 
@@ -65,9 +65,9 @@ class Router:
         since = min((peer.usable_since for peer in ready if peer.role == "generation"), default=None)
         if since is None or self._draining:
             return False
-        complete = any(peer.role == "context" for peer in ready) or not self._fleet.names.get("context")
-        self._has_been_ready |= complete or time.monotonic() > since + _START_SECONDS
-        return self._has_been_ready
+        contexts = [peer for peer in self._fleet.peers.values() if peer.role == "context"]
+        arrived = any(peer in ready or (peer.problem and peer.usable_since) for peer in contexts)
+        return arrived or not self._fleet.names.get("context") or time.monotonic() > since + _START_SECONDS
 
     def _application(self) -> web.Application:
         app = web.Application(middlewares=[self._guard], client_max_size=self._limits.max_body_bytes)
