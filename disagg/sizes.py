@@ -19,3 +19,18 @@ def parse_size(text: str) -> int:
 def show_size(count: float) -> str:
     power = min(max(int(count).bit_length() - 1, 0) // 10, len(_PREFIXES))
     return f"{count / 1024**power:.1f} {_PREFIXES[power - 1].upper()}iB" if power else f"{count:.0f} B"
+
+
+def parse_rate(text: str) -> float:
+    """In bytes a second. As on data sheets, `100Gb` and `100Gbit/s` are bits, and `12.5GB/s` is bytes."""
+    form = r"\s*([0-9]{1,15}(?:\.[0-9]{1,15})?)\s*(?:([kKmMgGtT]i?)?((?i:bits?|bytes?|b))(?i:ps|/s|/sec)?)?\s*"
+    if not (match := re.fullmatch(form, text)) or not float(match[1]):
+        raise DisaggError(f"cannot read the rate {text[:40]!r}; write it like 100Gbit/s or 12.5GB/s")
+    number, prefix, unit = match.groups("")
+    return float(number) * parse_size(f"1{prefix}") / (8 if unit == "b" or unit.lower().startswith("bit") else 1)
+
+
+def show_rate(bytes_per_second: float) -> str:
+    power = min(max(len(f"{bytes_per_second:.0f}") - 1, 3) // 3, len(_PREFIXES))
+    count, prefix = bytes_per_second / 1000**power, "kMGT"[power - 1]
+    return f"{count:.1f} {prefix}B/s ({8 * count:.0f} {prefix}bit/s)"

@@ -21,7 +21,8 @@ _UCX_NAMES = {
 }
 REMEDIES = {
     "tcp": "add tcp to UCX_TLS",
-    "rdma": "give the process /dev/infiniband and a UCX built with verbs, and check UCX_TLS and UCX_NET_DEVICES",
+    "rdma": "the UCX from PyPI has no verbs, so install one that has and set RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY=true; "
+    "give the process /dev/infiniband, and check UCX_TLS and UCX_NET_DEVICES",
     "shm": "put both ranks on one host and in one IPC namespace, with sm in UCX_TLS",
     "cuda_ipc": "put both ranks on one host's GPUs and in one IPC namespace, with cuda_ipc in UCX_TLS",
 }

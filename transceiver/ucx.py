@@ -212,7 +212,10 @@ def resources(context: Any = None) -> list[tuple[str, str]]:
         set_defaults()
         from ucxx._lib import libucxx
 
-        context = libucxx.UCXContext({}, (libucxx.Feature.TAG,))
+        try:
+            context = libucxx.UCXContext({}, (libucxx.Feature.TAG,))
+        except libucxx.UCXError as error:
+            raise SetupError(f"UCX cannot start ({error})") from error
     return [found for found in re.findall(r"resource \d+ .* (\w+)/(\S+)", context.info) if found[0] != "self"]
 
 

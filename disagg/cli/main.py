@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import typer
 
-from disagg.cli import bench, bench_serve, demo, generate, plan, secret, serve
+from disagg.cli import bench, bench_serve, demo, doctor, generate, plan, secret, serve
 from disagg.cli.output import printable
 from disagg.cli.settings import Configurable
 from disagg.errors import DisaggError
@@ -24,6 +24,7 @@ app = typer.Typer(help="Move an LLM's KV and recurrent state between workers of 
 app.command()(plan.plan)
 app.command(cls=generate.OrderedPrompts)(generate.generate)
 app.command()(demo.demo)
+app.command()(doctor.doctor)
 for command in (serve.serve, serve.worker, serve.router):
     app.command(cls=Configurable)(command)
 app.add_typer(secret.app, name="secret")

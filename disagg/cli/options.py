@@ -1,6 +1,7 @@
 """The options that several subcommands share."""
 
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -43,6 +44,9 @@ Route = Annotated[RouteName, Option(help="auto maps the sender's pool where it c
 StateDtype = Annotated[str, Option(metavar="DTYPE", help="The recurrent state's dtype.")]
 BufferSize = Annotated[
     str | None, Option(metavar="SIZE", help="Each rank's cap on transfer buffers: 256MiB on a GPU, 16MiB on the CPU.")
+]
+SecretFile = Annotated[
+    Path | None, Option(metavar="FILE", help="The cluster secret, or two while they rotate. Or set DISAGG_SECRET.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON alone.")]
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from disagg.cli.serve import SecretFile
+from disagg.cli.options import SecretFile
 from disagg.errors import DisaggError
 from disagg.service.credentials import SECRET_VARIABLE, read_secrets
 

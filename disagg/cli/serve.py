@@ -29,9 +29,6 @@ if TYPE_CHECKING:
 Config = Annotated[
     Path | None, Option(metavar="FILE", help="A YAML file of these settings. DISAGG_* variables serve too.")
 ]
-SecretFile = Annotated[
-    Path | None, Option(metavar="FILE", help="The cluster secret, or two while they rotate. Or set DISAGG_SECRET.")
-]
 DrainTimeout = Annotated[float, Option(min=0, max=86400, help="Seconds that running requests get after SIGTERM.")]
 MaxQueue = Annotated[int, Option(min=1, max=8192, help="Requests that a worker holds, running ones included.")]
 Workers = Annotated[
@@ -116,8 +113,9 @@ def worker(
         str | None, Option(metavar="FIRST-LAST", help="For the ranks' zmq and UCX. By default any free ports.")
     ] = None,
     probe_port: Annotated[int | None, Option(min=1, max=65535, help="Serve /health and /ready in plain HTTP.")] = None,
+    first_gpu: Annotated[int, Option(min=0, help="Ranks take the GPUs in turn, from this one.")] = 0,
     require_transport: Annotated[options.TransportName | None, Option(help="Refuse any slower link.")] = None,
-    secret_file: SecretFile = None,
+    secret_file: options.SecretFile = None,
     max_batch_size: options.BatchSize = 32,
     max_queue: MaxQueue = 256,
     drain_timeout: DrainTimeout = 60,
@@ -131,6 +129,7 @@ def worker(
     opened, settings = engine.open(
         model,
         max_batch_size=max_batch_size,
+        first_gpu=first_gpu,
         host=host,
         port=address.port,
         advertise=advertised,
@@ -152,7 +151,7 @@ def router(
     http: HttpFlags,
     context_worker: Workers = None,
     generation_worker: Workers = None,
-    secret_file: SecretFile = None,
+    secret_file: options.SecretFile = None,
     drain_timeout: DrainTimeout = 60,
     config: Config = None,
 ) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from disagg.engine import host, rank
 from disagg.engine import messages as m
-from disagg.engine.options import Options
+from disagg.engine.options import POOL_SHARE, Options
 from disagg.engine.processes import Children
 from disagg.engine.roles import Role
 from disagg.engine.sizing import Sizing
@@ -20,9 +20,6 @@ from disagg.errors import DisaggError
 from disagg.models.decoder import Model
 from disagg.sizes import show_size
 from transceiver.layout import Layout, Shard
-
-POOL_SHARE = {"cpu": 0.25, "cuda": 0.7}
-"""Of the memory that is free after the weights and a warm-up. The rest is for activations and transfer buffers."""
 
 
 def rank_name(role: Role, number: int = 0) -> str:
@@ -123,7 +120,7 @@ class Launch:
             backend = "nccl" if len(shards) * team.local_size <= gpus else "gloo"
             store = f"{folder}/{role}" if team.size == 1 else None
             for shard in shards:
-                turn = team.local_index * len(shards) + len(seats)
+                turn = self.options.first_gpu + team.local_index * len(shards) + len(seats)
                 device = torch.device("cuda", turn % gpus) if gpus else torch.device("cpu")
                 seats.append(rank.Seat(role, shard, device, backend, store, threads, self._interface, team.first_host))
         return seats

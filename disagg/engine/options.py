@@ -8,11 +8,15 @@ from transceiver.layout import Shard
 from transceiver.secret import Secret
 from transceiver.transfer import Route
 
+POOL_SHARE = {"cpu": 0.25, "cuda": 0.7}
+"""Of the memory that is free after the weights and a warm-up. The rest is for activations and transfer buffers."""
+
 
 @dataclass(frozen=True)
 class Options:
     device: str = "cpu"
     route: Route = "auto"
+    first_gpu: int = 0
     pool_bytes: int | None = None
     """For each rank. By default a share of the device's free memory."""
     expected_tokens: tuple[int, ...] = ()

@@ -75,5 +75,12 @@ class Sizing:
 
         return bisect_left(range(1, limit + 1), True, key=too_long)
 
+    def room(self, prompt_tokens: int, max_tokens: int) -> tuple[int, int]:
+        """What one request takes on the fullest rank, and how many like it the pool admits together."""
+        need = self.allocator.need(self.tokens(prompt_tokens, max_tokens))
+        size, budget = self._capacity.nbytes(need), self._capacity.budget
+        counts = range(1, budget // size + 1)
+        return size, bisect_left(counts, True, key=lambda count: self._nbytes([count * n for n in need]) > budget)
+
     def _nbytes(self, counts: Counts) -> int:
         return self._capacity.nbytes([count + fixed for count, fixed in zip(counts, self._fixed, strict=True)])

@@ -49,3 +49,6 @@ GEOMETRIES: dict[str, dict[str, Any]] = {
     "Qwen3.5-27B": _qwen(64, 24, 4, 48),
     "Qwen3.5-397B-A17B": _qwen(60, 32, 2, 64),
 }
+
+PARAMETERS = dict(zip(GEOMETRIES, (8e9, 30e9, 120e9, 56e9, 80e9, 27e9, 397e9), strict=True))
+"""Roughly, as the models' names give them."""

@@ -15,6 +15,7 @@ _secret = lru_cache(8)(Secret)
 
 def read_secrets(path: Path | None) -> tuple[Secret, ...]:
     """A secret a line, from the file or else from the environment."""
+    path = path or (Path(name) if (name := os.environ.get(f"{SECRET_VARIABLE}_FILE")) else None)
     texts = read_lines(path, "secret") if path else _lines(os.environ.get(SECRET_VARIABLE, ""))
     if len(texts) > MAX_SECRETS:
         raise DisaggError(f"there are {len(texts)} secrets; give one, or two lines while they rotate")

@@ -117,12 +117,16 @@ class Service:
         found = [rank for child in psutil.Process(self.process.pid).children() for rank in child.children()]
         return sorted(found, key=lambda rank: (rank.create_time(), rank.pid))
 
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else []
+
     def listening(self):
         return [c.laddr for p in members(self.process) for c in p.net_connections() if c.status == "LISTEN"]
 
     def signal_all(self, number):
-        with suppress(ProcessLookupError):
-            os.killpg(self.process.pid, number)
+        for process in (*self.descendants(), self.process):
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
 
     def wait(self):
         status = self.process.wait(90)

@@ -90,7 +90,8 @@ def test_workers_on_their_own_hosts_serve_only_those_with_the_secret(network, cl
 
     # Told to stop on its second host, the whole worker drains.
     halves[1].process.terminate()
-    assert halves[0].wait() == 0 and halves[0].events("worker stopped")
+    assert halves[0].await_event("worker stopped")["requests_cut_short"] == 0
+    eventually(lambda: not halves[0].descendants())
     halves[1].wait()
     assert not any(secret in service.log.read_text() for service in (*halves, generation, router))
 

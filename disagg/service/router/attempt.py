@@ -4,6 +4,7 @@ import asyncio
 import time
 import uuid
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from functools import partial
 
 from disagg.service.errors import Failure
@@ -12,8 +13,8 @@ from disagg.service.rpc import worker_pb2 as pb
 
 
 class Attempt:
-    def __init__(self, context: Peer | None, generation: Peer) -> None:
-        self.context, self.generation = context, generation
+    def __init__(self, context: Peer | None, generation: Peer, overlap: bool = True) -> None:
+        self.context, self.generation, self._overlap = context, generation, overlap
         self.prefilled: pb.Prefilled | None = None
         self.committed: pb.Committed | None = None
         self.failed_at: Peer | None = None
@@ -31,6 +32,10 @@ class Attempt:
     def handover_seconds(self) -> float:
         """From the end of prefill to the commit, as the router heard of them: what overlap did not hide."""
         return max(self._committed_at - self._prefilled_at, 0.0) if self.prefilled and self.committed else 0.0
+
+    async def first_token(self, request: pb.GenerateRequest) -> pb.Token:
+        async with aclosing(self.tokens(request)) as tokens:
+            return await anext(tokens)
 
     async def tokens(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.Token, None]:
         """Both sides start at once, so that the transfer overlaps prefill. Closing this aborts both."""
@@ -53,10 +58,11 @@ class Attempt:
                 self.prefilled, self._prefilled_at = event.prefilled, time.monotonic()
                 reported.set()
 
-        calls = [self.generation.call(request, partial(hear, self.generation))]
-        if self.context:
-            calls.append(self.context.call(request.prefill, partial(hear, self.context)))
+        calls = [self.context.call(request.prefill, partial(hear, self.context))] if self.context else []
         try:
+            if not self._overlap:
+                await reported.wait()
+            calls.append(self.generation.call(request, partial(hear, self.generation)))
             while isinstance(token := await heard.get(), pb.Token):
                 await reported.wait()
                 yield token

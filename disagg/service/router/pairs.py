@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from contextlib import aclosing
 from dataclasses import dataclass
 
 from disagg.service import log
@@ -52,8 +51,7 @@ class Pair:
         attempt, problem = Attempt(self.context, self.generation), mismatch(self.context, self.generation)
         try:
             if not problem and self.context.usable and self.generation.usable:
-                async with aclosing(attempt.tokens(pb.GenerateRequest(prefill={"prompt": [0]}, max_tokens=1))) as each:
-                    await anext(each)
+                await attempt.first_token(pb.GenerateRequest(prefill={"prompt": [0]}, max_tokens=1))
         except Failure as failure:
             problem = self.problem if failure.cause in _NOT_THE_LINK else str(failure)
         self.saw(attempt)
