@@ -4,7 +4,7 @@ RUN ?= .venv/bin/python -m
 PROTO_OUT ?= .
 INSTALLED := $(if $(findstring .venv/,$(RUN)),.venv/installed)
 
-.PHONY: install demo test lint test-gpu test-multi-gpu test-cluster test-install bench proto
+.PHONY: install demo test lint test-gpu test-multi-gpu test-cluster test-deploy test-install bench proto
 
 install: $(INSTALLED)
 
@@ -32,6 +32,10 @@ test-multi-gpu: install
 
 test-cluster: install
 	$(RUN) pytest -m cluster -rs $(PYTEST_FLAGS)
+
+test-deploy: install
+	tests/deploy/install-tools
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(RUN) pytest -m deploy -rs $(PYTEST_FLAGS)
 
 test-install: install
 	$(RUN) pytest -m install

@@ -1,0 +1,38 @@
+# From the repository's root: docker build -f deploy/Dockerfile --build-arg VARIANT=cpu -t disagg:0.1.0-cpu .
+# The CUDA libraries come with PyTorch's wheels, and the driver from the container runtime.
+ARG BASE=debian:bookworm-slim
+ARG VARIANT=cpu
+
+FROM ${BASE} AS runtime
+ARG VARIANT
+# Triton compiles a small launcher on first use. The CPU kernels bring their own compiler.
+RUN case "$VARIANT" in cpu) more= ;; cuda) more="gcc libc6-dev python3-dev" ;; \
+        *) echo "VARIANT must be cpu or cuda" >&2; exit 1 ;; esac \
+    && apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends ca-certificates python3 $more \
+    && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb \
+    && useradd --uid 10001 --user-group --create-home disagg \
+    && install --directory --owner disagg --group disagg /models /secrets/cluster /secrets/api
+
+FROM runtime AS build
+ARG VARIANT
+ARG TORCH_CPU_INDEX=https://download.pytorch.org/whl/cpu
+# For a mirror.
+ARG PIP_INDEX_URL PIP_FIND_LINKS PIP_CERT
+ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/source/deploy/constraints.txt PATH=/opt/disagg/bin:$PATH
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends python3-venv \
+    && python3 -m venv /opt/disagg
+COPY deploy/constraints.txt /source/deploy/
+RUN if [ "$VARIANT" = cpu ]; then pip install --no-deps --index-url "$TORCH_CPU_INDEX" torch; else pip install torch; fi
+COPY . /source
+RUN pip install '/source[engine]'
+
+FROM runtime
+COPY --from=build /opt/disagg /opt/disagg
+# Only /models and /tmp are written, so the root file system can be read-only.
+ENV PATH=/opt/disagg/bin:$PATH HF_HOME=/models XDG_CACHE_HOME=/tmp/cache NUMBA_CACHE_DIR=/tmp/cache/numba \
+    TRITON_HOME=/tmp/cache CUDA_CACHE_PATH=/tmp/cache/cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 10001:10001
+WORKDIR /home/disagg
+ENTRYPOINT ["disagg"]

@@ -1,0 +1,41 @@
+{{- $name := include "disagg.name" . }}
+{{- $front := include "disagg.labels" (list . (include "disagg.front" .)) }}
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  labels: {{- $front | nindent 4 }}
+spec:
+  type: {{ .Values.service.type }}
+  ports: [{name: http, port: {{ .Values.service.port }}, targetPort: http}]
+  selector: {{- $front | nindent 4 }}
+{{- range $role := eq .Values.mode "paired" | ternary list (list "context" "generation") }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}-{{ $role }}
+  labels: {{- include "disagg.labels" (list $ $role) | nindent 4 }}
+spec:
+  clusterIP: None
+  ports: [{name: grpc, port: 9000, targetPort: grpc}]
+  selector: {{- include "disagg.labels" (list $ $role) | nindent 4 }}
+    {{- if gt (int (get $.Values $role).hosts) 1 }}
+    leaderworkerset.sigs.k8s.io/worker-index: "0"
+    {{- end }}
+{{- end }}
+{{- if .Values.serviceMonitor.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: {{ $name }}
+  labels: {{ merge (fromYaml $front) .Values.serviceMonitor.labels | toJson }}
+spec:
+  selector:
+    matchLabels: {{- $front | nindent 6 }}
+  endpoints:
+  - port: http
+    path: /metrics
+    authorization: {credentials: {name: {{ include "disagg.secret" . | toJson }}, key: api-key}}
+{{- end }}

@@ -1,0 +1,6 @@
+global: {scrape_interval: 15s, evaluation_interval: 15s}
+rule_files: [alerts.yaml]
+scrape_configs:
+  - job_name: disagg
+    authorization: {credentials_file: /secrets/api/key}
+    static_configs: [{targets: ["router:8000"]}]
