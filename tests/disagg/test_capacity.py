@@ -21,7 +21,7 @@ def test_the_forecast_follows_from_its_assumptions(command):
 def test_what_cannot_work_is_said(command, refused):
     text = command(*PLAN, "--gpu-memory", "8GB", "--link-rate", "1GB/s", "--requests-per-second", 1)[1]
     assert "fits 0 requests" in text and "cannot keep up" in text and "The weights take 14.9 GiB" in text
-    assert "usable number" in refused(*PLAN, "--requests-per-second", "nan")
+    assert "usable number" in refused(*PLAN, "--requests-per-second", "inf")
     assert "capacity" not in command(*PLAN, "--json")[1]
 
 
