@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+pytest.register_assert_rewrite("tests.integration.workers")
 os.environ.setdefault("UCX_NET_DEVICES", "lo")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
@@ -55,3 +56,18 @@ def checkpoint(tmp_path_factory):
     from tests import checkpoints
 
     return functools.cache(lambda name: checkpoints.save(checkpoints.CONFIGS[name], tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture(scope="session")
+def workers(device, request):
+    from tests.integration.workers import Workers
+
+    return Workers(device, request.config.getoption("--dtype"), request.config.getoption("--multi-gpu"))
+
+
+@pytest.fixture
+def cluster(tmp_path, checkpoint, device):
+    from tests.integration.cluster import Cluster
+
+    with Cluster(tmp_path, checkpoint("nemotron-moe"), device.type) as cluster:
+        yield cluster

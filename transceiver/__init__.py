@@ -1,5 +1,47 @@
-"""Moves a request's cache between two layouts. It knows no model.
+"""Moves a request's cache between two layouts. It knows no model. `docs/library.md` describes the names below.
 
 Read it in this order: `cache` (what is held), `layout` (who holds it), `plan` (who sends it), `memory` (where it
 lies), `copy` (the kernels), `buffer`, `routes`, and last `sender` and `receiver`.
 """
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from transceiver.cache import CacheSpec, Component, Group
+from transceiver.errors import (
+    Cancelled,
+    Corrupted,
+    Incompatible,
+    LeaseLost,
+    PeerLost,
+    SetupError,
+    TimedOut,
+    TransceiverError,
+    TransferError,
+)
+from transceiver.layout import Layout, Shard
+
+if TYPE_CHECKING:
+    from transceiver.incoming import Incoming
+    from transceiver.memory import Memory
+    from transceiver.outgoing import Outgoing
+    from transceiver.receiver import Receiver
+    from transceiver.secret import Secret
+    from transceiver.sender import Sender
+    from transceiver.tensors import register, zeros
+    from transceiver.transfer import Settings
+
+__all__ = [
+    "CacheSpec", "Cancelled", "Component", "Corrupted", "Group", "Incoming", "Incompatible", "Layout", "LeaseLost",
+    "Memory", "Outgoing", "PeerLost", "Receiver", "Secret", "Sender", "Settings", "SetupError", "Shard", "TimedOut",
+    "TransceiverError", "TransferError", "register", "zeros",
+]  # fmt: skip
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """PyTorch takes seconds to load, and describing or planning needs none of it."""
+        if name not in __all__:
+            raise AttributeError(f"module 'transceiver' has no attribute {name!r}")
+        module = {"register": "tensors", "zeros": "tensors", "Settings": "transfer"}.get(name, name.lower())
+        return getattr(import_module(f"transceiver.{module}"), name)

@@ -38,6 +38,9 @@ class Leader:
         if report.id not in self._open:
             return
         incoming, reports = self._open[report.id]
+        if any(not report.failure and each.replica != report.replica for each in reports.values()):
+            odd = TransferError(f"the receiver's ranks disagree on the replica that takes {report.key!r}")
+            report = m.Report(report.key, report.id, m.Failure.of(odd))
         reports[rank] = report
         if report.failure or len(reports) == self._ranks:
             del self._open[report.id]

@@ -14,7 +14,7 @@ DEFAULT_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
 # Host chunks stay in the processor's cache between their copies. GPU chunks are large, as each costs a launch.
 CHUNK_BYTES = {"cpu": 4 << 20, "cuda": 128 << 20}
 MIN_BYTES = 4 * ALIGN
-_UNITS = 256
+MAX_SLOTS = 256
 
 
 class Slot:
@@ -39,7 +39,7 @@ class TransferBuffer:
         cap = DEFAULT_BYTES[device.type] if cap is None else cap
         if cap < MIN_BYTES:
             raise SetupError(f"a transfer buffer of {cap} bytes is too small; give it at least {MIN_BYTES}")
-        self._unit = -(-cap // (_UNITS * ALIGN)) * ALIGN
+        self._unit = -(-cap // (MAX_SLOTS * ALIGN)) * ALIGN
         self._units = cap // self._unit
         self.chunk_bytes = min(self._units // 3 * self._unit, CHUNK_BYTES[device.type])
         self.data = _allocate(self._units * self._unit, device)

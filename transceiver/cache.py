@@ -2,10 +2,30 @@
 
 from dataclasses import dataclass
 from math import prod
+from typing import NamedTuple
 
 from transceiver.errors import SetupError
 
-ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1, "float8_e5m2": 1}
+
+class Format(NamedTuple):
+    """A dtype's bits, beside its sign."""
+
+    exponent: int
+    mantissa: int
+
+    def within(self, other: "Format") -> bool:
+        """Whether every one of its values is also the other's."""
+        return self.exponent <= other.exponent and self.mantissa <= other.mantissa
+
+
+DTYPES = {
+    "float32": Format(8, 23),
+    "bfloat16": Format(8, 7),
+    "float16": Format(5, 10),
+    "float8_e4m3fn": Format(4, 3),
+    "float8_e5m2": Format(5, 2),
+}
+ITEM_BYTES = {name: (1 + sum(bits)) // 8 for name, bits in DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -21,6 +41,7 @@ class Component:
     shape: tuple[int, ...]
 
     def __post_init__(self) -> None:
+        _freeze(self, "shape")
         if self.dtype not in ITEM_BYTES:
             raise SetupError(f"{self.name} has the unknown dtype {self.dtype!r}; use one of {', '.join(ITEM_BYTES)}")
         if not 1 <= len(self.shape) <= 2 or min(self.units, *self.shape) < 1:
@@ -46,8 +67,13 @@ class Group:
     components: tuple[Component, ...]
     window: int = 0
     """If set, only that many of the last tokens are kept. Table entries for earlier blocks are never used."""
+    optional: bool = False
+    """It travels only if both sides have it. Its layers may follow the model's last, as a draft model's do."""
 
     def __post_init__(self) -> None:
+        _freeze(self, "layers", "components")
+        if not self.components or len({component.name for component in self.components}) < len(self.components):
+            raise SetupError(f"the {self.name} group needs one or more components, each with a name of its own")
         if self.window < 0 or (self.window and not self.per_token):
             raise SetupError(f"the {self.name} group cannot have a window of {self.window} tokens")
         for component in self.components:
@@ -79,9 +105,16 @@ class CacheSpec:
     groups: tuple[Group, ...]
 
     def __post_init__(self) -> None:
+        _freeze(self, "groups")
+        if not self.groups or len({group.name for group in self.groups}) < len(self.groups):
+            raise SetupError("a cache needs one or more groups, each with a name of its own")
         for group in self.groups:
-            if list(group.layers) != sorted({layer for layer in group.layers if 0 <= layer < self.layers}):
+            valid = {layer for layer in group.layers if layer >= 0 and (layer < self.layers or group.optional)}
+            if list(group.layers) != sorted(valid):
                 raise SetupError(f"the {group.name} layers must be distinct, ascending and below {self.layers}")
+
+    def index(self, group: str) -> int:
+        return [each.name for each in self.groups].index(group)
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -104,3 +137,9 @@ class CacheSpec:
                 facts[f"{group.name}.{component.name}.dtype"] = component.dtype
                 facts[f"{group.name}.{component.name}.shape"] = [component.units, *component.shape]
         return {name: str(value) for name, value in facts.items()}
+
+
+def _freeze(instance: object, *fields: str) -> None:
+    """Callers may give lists or ranges. A description is hashed, and sent."""
+    for name in fields:
+        object.__setattr__(instance, name, tuple(getattr(instance, name)))

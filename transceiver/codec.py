@@ -12,13 +12,18 @@ import msgpack
 from transceiver.errors import Incompatible, ProtocolError
 
 Reader = Callable[[Any], Any]
+_TOO_SHORT_TO_MATTER = _LONGEST = 1 << 14
 
 
 class Codec:
-    """Encodes a message as [version, class name, fields]. The version comes first in every release."""
+    """Encodes a message as [version, class name, fields]. The version comes first in every release.
 
-    def __init__(self, version: int, kinds: Any) -> None:
-        self._version = version
+    With `max_items`, a message may have only that many values, since each takes far more memory than bytes. It can nest
+    only as deep as its annotations do.
+    """
+
+    def __init__(self, version: int, kinds: Any, max_items: int | None = None) -> None:
+        self._version, self._max_items = version, max_items
         self._kinds = {kind.__name__: kind for kind in typing.get_args(kinds) or [kinds]}
 
     def encode(self, message: Any) -> bytes:
@@ -26,13 +31,25 @@ class Codec:
 
     def decode(self, data: bytes) -> Any:
         try:
-            version, *rest = _expect(list, msgpack.unpackb(data))
+            version, *rest = _expect(list, self._unpack(data))
             if _expect(int, version) != self._version:
                 raise Incompatible(f"protocol version differs: {self._version} here, {version} at the peer")
             name, fields = rest
             return _reader(self._kinds[name])(fields)
         except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
             raise ProtocolError(f"malformed message ({repr(error)[:200]})") from error
+
+    def _unpack(self, data: bytes) -> Any:
+        if not (left := self._max_items or 0) or len(data) <= _TOO_SHORT_TO_MATTER:
+            return msgpack.unpackb(data)
+
+        def count(items: Any) -> Any:
+            nonlocal left
+            if (left := left - len(items) - 1) < 0:
+                raise ValueError(f"it has over {self._max_items} values")
+            return items
+
+        return msgpack.unpackb(data, list_hook=count, object_hook=count, max_array_len=_LONGEST, max_map_len=_LONGEST)
 
 
 def _fields(message: Any) -> list[Any]:

@@ -3,12 +3,15 @@
 import threading
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 from transceiver import messages as m
 from transceiver.address import Address
+from transceiver.cache import CacheSpec
 from transceiver.control import Channel
 from transceiver.copy.jobs import Jobs
 from transceiver.errors import Incompatible, ProtocolError, SetupError, TimedOut, TransferError
+from transceiver.handshake import check_dtypes, travelling
 from transceiver.incoming import Incoming
 from transceiver.layout import Shard
 from transceiver.plan import Piece, Volume, plan
@@ -18,14 +21,14 @@ from transceiver.routes.inflow import Route
 from transceiver.routes.unpacker import Unpacker
 from transceiver.sharing import Unmappable
 
-_RENEW_SECONDS = 1.0
+_RENEW_SECONDS, _RENEW_IDS = 1.0, 8192
 
 
 class Link:
     """To one sending rank."""
 
     def __init__(self, rank: int, dial: Callable[["Link"], Channel]) -> None:
-        self.rank = rank
+        self.rank, self.replica = rank, 0
         self.route: Route | None = None
         self.welcomed = self.ready = False
         self.volume: Callable[[int, int], tuple[int, int]] = lambda tokens, have: (0, 0)
@@ -49,12 +52,13 @@ class Connection:
         self._next_renewal = 0.0
         self._deadline = owner.settings.clock() + owner.settings.timeout
         self._sender: m.Welcome | None = None
+        self._groups: tuple[str, ...] = ()
         self._dial(0, address)
 
     def add(self, incoming: Incoming) -> None:
         self.transfers[incoming.key] = incoming
         if self.settled.is_set():
-            incoming.connected(self._sources())
+            incoming.connected(self._sources(), self._groups)
 
     def tick(self) -> None:
         now = self._owner.settings.clock()
@@ -62,9 +66,9 @@ class Connection:
             self.close(TimedOut(f"no handshake with {self._name} in {self._owner.settings.timeout:g} s"))
         elif self.settled.is_set() and now >= self._next_renewal:
             self._next_renewal = now + _RENEW_SECONDS
-            if ids := tuple(each.id for each in self.transfers.values() if each.id and not each.failing):
-                for link in self._sources():
-                    link.send(m.Renew(ids))
+            ids = tuple(each.id for each in self.transfers.values() if each.id and not each.failing)
+            for link, first in product(self._sources(), range(0, len(ids), _RENEW_IDS)):
+                link.send(m.Renew(ids[first : first + _RENEW_IDS]))
 
     def close(self, error: TransferError) -> None:
         if self.error:
@@ -88,15 +92,19 @@ class Connection:
         owner = self._owner
         link = Link(rank, lambda link: owner.control.dial(address, partial(self._handle, link)))
         self.links.append(link)
-        link.send(m.Hello(owner.facts, owner.shard.layout, owner.shard.rank))
+        link.send(m.Hello(owner.shard.spec, owner.settings.identity, owner.shard.layout, owner.shard.rank))
 
     def _handle(self, link: Link, channel: Channel, message: m.Message) -> None:
         match message:
+            case _ if self.error:
+                pass
             case m.Refused():
                 self.close(message.failure.error())
             case m.Welcome() if not link.welcomed:
                 try:
                     self._welcomed(link, message)
+                except Incompatible as error:
+                    self.close(error)
                 except Exception as error:  # A kernel may fail to compile, too. Nobody should wait for the deadline.
                     self.close(Incompatible(f"no route to rank {link.rank} of {self._name}: {error}"))
             case m.Warm() if isinstance(link.route, Unpacker):
@@ -123,38 +131,41 @@ class Connection:
                 f"rank {welcome.rank} of {welcome.layout} answered; give the address of the sender's rank 0"
             )
         link.welcomed = True
-        pairs = plan(shard.spec, layout, shard.layout)
+        spec, source = travelling(welcome.spec, shard.spec), Shard(welcome.spec, layout, link.rank)
+        check_dtypes(spec, shard.spec, self._owner.settings.lossy)
+        self._groups, link.replica = tuple(group.name for group in spec.groups), source.replica
+        pairs = plan(spec, layout, shard.layout)
         if link.rank == 0:
-            for rank in range(1, layout.ranks):
-                if shard.rank == 0 or (rank, shard.rank) in pairs:
-                    self._dial(rank, Address.parse(addresses[rank]).via(self._address.host))
-        if pieces := pairs.get((link.rank, shard.rank)):
-            link.volume = Volume(shard.spec, pieces)
-            link.route = self._choose(link, welcome, pieces)
+            for other in layout.shards(spec)[1:]:
+                if shard.rank == 0 or (other.twin, shard.twin) in pairs:
+                    self._dial(other.rank, Address.parse(addresses[other.rank]).via(self._address.host))
+        if pieces := pairs.get((source.twin, shard.twin)):
+            link.volume = Volume(spec, pieces)
+            link.route = self._choose(link, welcome, spec, pieces)
         if not isinstance(link.route, Unpacker):
             self._warmed(link, None)
 
-    def _choose(self, link: Link, welcome: m.Welcome, pieces: tuple[Piece, ...]) -> Route:
+    def _choose(self, link: Link, welcome: m.Welcome, spec: CacheSpec, pieces: tuple[Piece, ...]) -> Route:
         """Try the mapping, and fall back to UCX."""
         owner = self._owner
         unmappable = Unmappable(welcome.unmappable)
         if welcome.export and owner.settings.route != "ucx":
             try:
-                source = Shard(owner.shard.spec, welcome.layout, link.rank)
-                return Direct(welcome.export, source, pieces, owner.memory, owner.lane)
+                source = Shard(welcome.spec, welcome.layout, link.rank)
+                return Direct(welcome.export, source, spec, pieces, owner.memory, owner.lane)
             except Unmappable as error:
                 unmappable = error
         if not owner.ucx or not owner.buffer or not welcome.ucx:
             raise Unmappable(f"{unmappable}; allow the UCX route")
-        jobs = Jobs(pieces, None, owner.memory.placement)
-        return Unpacker(jobs, owner.lane, owner.buffer, owner.ucx, welcome.ucx, link.send, partial(self._warmed, link))
+        jobs, ready = Jobs(spec, pieces, None, owner.memory.placement, owner.memory.device), partial(self._warmed, link)
+        return Unpacker(jobs, owner.lane, owner.buffer, owner.ucx, welcome, owner.settings.checksum, link.send, ready)
 
     def _warmed(self, link: Link, error: Exception | None) -> None:
         if error:
             kind = type(error) if isinstance(error, TransferError) else TransferError
-            return self.close(kind(f"UCX cannot reach {self._name}: {error}"))
+            return self.close(kind(f"the UCX link to {self._name} failed: {error}"))
         link.ready = True
         if not self.settled.is_set() and all(each.ready for each in self.links):
             self.settled.set()
             for incoming in list(self.transfers.values()):
-                incoming.connected(self._sources())
+                incoming.connected(self._sources(), self._groups)

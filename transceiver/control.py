@@ -207,7 +207,8 @@ class Control:
                 handler(channel, refusal)
         except (ProtocolError, SetupError) as error:
             self.rejected += 1
-            log.warning("rejected a control message: %s", error)
+            if self.rejected.bit_count() == 1:  # A peer cannot flood the log.
+                log.warning("rejected a control message, number %d so far: %s", self.rejected, str(error)[:300])
 
 
 def _readable(socket: zmq.Socket) -> bool:

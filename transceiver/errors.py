@@ -35,3 +35,7 @@ class LeaseLost(TransferError):
 
 class PeerLost(TransferError):
     """A rank that takes part is dead, frozen or out of reach."""
+
+
+class Corrupted(TransferError):
+    """The bytes that arrived do not have the sender's checksum."""

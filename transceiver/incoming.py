@@ -9,13 +9,12 @@ from threading import RLock
 from typing import NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from transceiver import messages as m
 from transceiver.copy.jobs import Copy, Mark, Span
 from transceiver.copy.lane import Lane
-from transceiver.errors import ProtocolError, SetupError, TransferError
-from transceiver.memory import Placement, Tables
+from transceiver.errors import PeerLost, ProtocolError, SetupError, TransferError
+from transceiver.memory import GivenTables, Tables
 from transceiver.routes.inflow import Inflow, Route
 from transceiver.transfer import Settings, Transfer
 
@@ -24,6 +23,7 @@ class Source(Protocol):
     """A sending rank. One with no route has no bytes for this rank."""
 
     rank: int
+    replica: int
     route: Route | None
     volume: Callable[[int, int], tuple[int, int]]
 
@@ -45,11 +45,13 @@ class Incoming(Transfer):
         lock: RLock,
         *,
         tokens: int,
-        placement: Placement,
+        rank: int,
+        check: Callable[[GivenTables, int, int], Tables],
         lane: Lane,
         soon: Callable[[Callable[[], None]], None],
         report: Callable[[m.Report], None],
         ended: Callable[["Incoming"], None],
+        broken: Callable[[TransferError], None],
     ) -> None:
         super().__init__(key, settings, lock)
         self.tokens = tokens
@@ -59,9 +61,11 @@ class Incoming(Transfer):
         """On rank 0, once committed: what the sender sealed the offer with."""
         self.receipt = Receipt((), 0.0)
         """On rank 0, once committed."""
+        self.groups: tuple[str, ...] = ()
+        """Once offered: the names of those that travel. An optional group is missing if the sender lacks it."""
         self.flows: dict[Source, Inflow | None] = {}
-        self._placement, self._lane, self._report, self._on_end = placement, lane, report, ended
-        self._soon = soon
+        self._rank, self._check, self._lane, self._report, self._on_end = rank, check, lane, report, ended
+        self._soon, self._broken, self._replica = soon, broken, 0
         self._sources: Sequence[Source] | None = None
         self._have: int | None = None
         self._wanted = self._landed = self._appealed = self._decided = False
@@ -74,15 +78,15 @@ class Incoming(Transfer):
         """The sender holds this request's blocks. Reserve only then, so that two pools never wait for each other."""
         return self._wanted and None not in self.flows.values() and not self.failing
 
-    def receive(self, tables: Sequence[ArrayLike], have: int = 0) -> None:
+    def receive(self, tables: GivenTables, have: int = 0, replica: int = 0) -> None:
         """Fill these blocks, but for the KV of the first `have` tokens. This does not wait."""
         if not 0 <= have <= self.tokens:
             raise SetupError(f"transfer {self.key!r} has {self.tokens} tokens, so the receiver cannot have {have}")
-        checked = self._placement.tables(tables, self.tokens)
+        checked = self._check(tables, self.tokens, replica)
         with self._lock:
             if self._have is not None:
                 raise SetupError(f"transfer {self.key!r} is already receiving")
-            self.tables, self._have = checked, have
+            self.tables, self._have, self._replica = checked, have, replica
             # Work that the caller has queued on these blocks, such as clearing them, must not overtake the copies.
             self._lane.follow_caller()
             for source, flow in self.flows.items():
@@ -104,8 +108,8 @@ class Incoming(Transfer):
         self.id = id
         self._want()
 
-    def connected(self, sources: Sequence[Source]) -> None:
-        self._sources = sources
+    def connected(self, sources: Sequence[Source], groups: tuple[str, ...]) -> None:
+        self._sources, self.groups = sources, groups
         self._want()
 
     def handle(self, source: Source, message: m.Ready | m.Sent | m.Revoked) -> None:
@@ -120,7 +124,10 @@ class Incoming(Transfer):
             case m.Offer() if not flow:
                 self._accept(source, message)
             case m.Ready() if flow:
-                flow.ready, flow.note = flow.ready.join(message.mark), message.note
+                flow.ready, flow.note = (
+                    flow.ready.join(message.mark),
+                    flow.note if message.note is None else message.note,
+                )
                 if source.route and flow.expected:
                     source.route.advance(flow)
             case m.Sent() if flow:
@@ -168,7 +175,7 @@ class Incoming(Transfer):
         self._soon(self._tell_sources)
 
     def fail(self, error: TransferError) -> None:
-        if not self._landed or self._placement.shard.rank == 0:
+        if not self._landed or self._rank == 0:
             self.abandon(error)
         elif not self._decided and not self._appealed:
             # Rank 0 may already have committed on this rank's word, so ask it to abort and follow what it says.
@@ -177,7 +184,10 @@ class Incoming(Transfer):
             self._report(m.Report(self.key, self.id or b"", m.Failure.of(error)))
 
     def time_out(self, error: TransferError) -> None:
-        (self.abandon if self._appealed else self.fail)(error)
+        if self._appealed and not self._decided:
+            # Rank 0 may have committed, so failing this transfer alone could leave the ranks at odds.
+            return self._broken(PeerLost(f"rank {self._rank} has had no verdict from rank 0"))
+        self.fail(error)
 
     def abandon(self, error: TransferError) -> None:
         if not self._decided:
@@ -198,9 +208,11 @@ class Incoming(Transfer):
     def _accept(self, source: Source, offer: m.Offer) -> None:
         if offer.tokens != self.tokens:
             return self.fail(self._wrong_length(offer.tokens))
+        if any(flow and flow.offer.replica != offer.replica for flow in self.flows.values()):
+            return self.fail(TransferError(f"the sender's ranks disagree on the replica that holds {self.key!r}"))
         tables = tuple(np.frombuffer(table, np.int32, len(table) // 4).copy() for table in offer.tables)
         flow = self.flows[source] = Inflow(self, offer, tables, offer.mark, offer.note)
-        if source.route:
+        if source.route and source.replica == offer.replica:
             source.route.accept(flow)
         self._start(source, flow)
         self._settings.changed()
@@ -209,7 +221,7 @@ class Incoming(Transfer):
         return TransferError(f"the sender's {self.key!r} is at token {tokens}, and the receiver expects {self.tokens}")
 
     def _start(self, source: Source, flow: Inflow) -> None:
-        if source.route and self._have is not None and not self._decided:
+        if source.route and self._have is not None and not self._decided and self._involved(source, flow):
             if self._moving_since is None and flow.ready != Mark():
                 self._clock_moving(True)
             held = Mark(self._have)
@@ -218,9 +230,14 @@ class Incoming(Transfer):
             if flow.expected:
                 source.route.start(flow)
 
+    def _involved(self, source: Source, flow: Inflow) -> bool:
+        """Whether both ranks are of the replicas that hold the request."""
+        return bool(self.tables) and source.replica == flow.offer.replica
+
     def _behind(self, source: Source, flow: Inflow) -> bool:
         since = Mark(self._have or 0)
-        return source.route is not None and flow.landed < source.route.jobs.span(self.tokens, since, flow.ready).stop
+        route = source.route if flow.expected else None
+        return route is not None and flow.landed < route.jobs.span(self.tokens, since, flow.ready).stop
 
     def _clock_moving(self, moving: bool) -> None:
         now = self._settings.clock()
@@ -231,10 +248,9 @@ class Incoming(Transfer):
     def _land(self, flows: list[tuple[Source, Inflow]], have: int) -> None:
         self._landed = True
         self.note = next((flow.note or b"" for source, flow in flows if source.rank == 0), b"")
-        rank = self._placement.shard.rank
         moved = tuple(
-            m.Flow(source.rank, rank, route.name, route.transport, *source.volume(self.tokens, have))
-            for source, _ in flows
-            if (route := source.route)
+            m.Flow(source.rank, self._rank, route.name, route.transport, *source.volume(self.tokens, have))
+            for source, flow in flows
+            if (route := source.route) and self._involved(source, flow)
         )
-        self._report(m.Report(self.key, self.id or b"", None, moved, self._moving_seconds))
+        self._report(m.Report(self.key, self.id or b"", None, moved, self._moving_seconds, self._replica))

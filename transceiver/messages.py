@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from transceiver import errors
+from transceiver.cache import CacheSpec
 from transceiver.codec import Codec
 from transceiver.copy.jobs import Mark
 from transceiver.layout import Layout
@@ -11,8 +12,8 @@ from transceiver.memory import Region
 from transceiver.sharing import Handle
 
 VERSION = 1
-MAX_MESSAGE_BYTES = 16 << 20
-MAX_KEY_LENGTH = 256
+MAX_MESSAGE_BYTES, MAX_MESSAGE_ITEMS = 16 << 20, 1 << 19
+MAX_KEY_LENGTH, MAX_ID_BYTES, MAX_REASON_LENGTH = 256, 16, 2000
 MAX_NOTE_BYTES = 1 << 20
 
 _ERRORS = {kind.__name__: kind for kind in errors.TransferError.__subclasses__()}
@@ -25,10 +26,10 @@ class Failure:
 
     @classmethod
     def of(cls, error: errors.TransferError) -> "Failure":
-        return cls(type(error).__name__, str(error))
+        return cls(type(error).__name__, str(error)[:MAX_REASON_LENGTH])
 
     def error(self) -> errors.TransferError:
-        return _ERRORS.get(self.kind, errors.TransferError)(self.reason)
+        return _ERRORS.get(self.kind, errors.TransferError)(self.reason[:MAX_REASON_LENGTH])
 
 
 # The handshake, between a receiving rank and a sending rank.
@@ -36,7 +37,8 @@ class Failure:
 
 @dataclass(frozen=True)
 class Hello:
-    facts: dict[str, str]
+    spec: CacheSpec
+    identity: dict[str, str]
     layout: Layout
     rank: int
 
@@ -52,6 +54,7 @@ class Export:
 
 @dataclass(frozen=True)
 class Welcome:
+    spec: CacheSpec
     layout: Layout
     rank: int
     addresses: tuple[str, ...]
@@ -61,6 +64,8 @@ class Welcome:
     """Why there is no export."""
     ucx: bytes
     """Its UCX worker's address, unless it is held to the direct route."""
+    checksum: bool | None
+    """Its `Settings.checksum`."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,7 @@ class OpenUcx:
     address: bytes
     first_tag: int
     chunk_bytes: int
+    checksum: bool
 
 
 @dataclass(frozen=True)
@@ -134,17 +140,21 @@ class Offer(Ready):
     """The request's length, which is also the position at which its state is valid."""
     tables: tuple[bytes, ...]
     lease: Lease
+    replica: int
+    """The sender's ranks that hold the request. The others have no tables."""
 
 
 @dataclass(frozen=True)
 class Chunk:
-    """The link's next UCX message holds these bytes of the step that ends at `until`."""
+    """The link's next UCX message, which has this tag, holds these bytes of the step that ends at `until`."""
 
     key: str
     id: bytes
     until: Mark
     start: int
     stop: int
+    tag: int
+    checksum: int
 
 
 @dataclass(frozen=True)
@@ -200,6 +210,7 @@ class Report:
     failure: Failure | None
     flows: tuple[Flow, ...] = ()
     seconds: float = 0.0
+    replica: int = 0
 
 
 @dataclass(frozen=True)
@@ -214,4 +225,4 @@ Message = (
     | (Want | Ask | Close | Ready | Offer | Chunk | Sent | Revoked)
     | (Join | Begin | Report | Verdict)
 )
-CODEC = Codec(VERSION, Message)
+CODEC = Codec(VERSION, Message, MAX_MESSAGE_ITEMS)

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-_SHARED = (Path(__file__), Path(__file__).parent / "copy" / "jobs.py")
+_SHARED = (Path(__file__), *(Path(__file__).parent / "copy" / name for name in ("jobs.py", "checksum.py")))
 _DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in _SHARED))
 
 
@@ -31,6 +31,17 @@ def compiled(**options: object) -> Callable[[Any], Any]:
 
 def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@intrinsic
+def pointer(typing: Any, address: Any, kind: Any) -> Any:
+    """The address as an array of that type, with no bounds."""
+    result = numba.types.CPointer(kind.instance_type)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], context.get_value_type(result))
+
+    return result(numba.int64, kind), generate
 
 
 @intrinsic

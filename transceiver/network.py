@@ -11,6 +11,7 @@ from transceiver.address import is_loopback, is_wildcard
 from transceiver.errors import Incompatible, SetupError
 
 TRANSPORTS = ("tcp", "rdma", "shm", "cuda_ipc")
+WITHIN_A_HOST = ("shm", "cuda_ipc")
 # Slowest first. Between two GPUs, shared memory means two more copies through the host.
 _BY_SPEED = {"cpu": ("tcp", "rdma", "shm"), "cuda": ("tcp", "shm", "rdma", "cuda_ipc")}
 _UCX_NAMES = {

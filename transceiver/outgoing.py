@@ -17,7 +17,7 @@ class Reader:
     """A receiving rank that has been sent the offer. `advanced` lets its route go on."""
 
     send: Callable[[Message], None]
-    advanced: Callable[[], None] = lambda: None
+    advanced: Callable[[], None] | None = None
 
 
 class Outgoing(Transfer):
@@ -30,13 +30,14 @@ class Outgoing(Transfer):
         lock: RLock,
         *,
         whole: Mark,
+        replica: int,
         tables: Tables,
         lease: Lease,
         when_written: Callable[[Callable[[], None]], None],
         ended: Callable[["Outgoing"], None],
     ) -> None:
         super().__init__(key, settings, lock)
-        self.whole, self.tables, self.lease = whole, tables, lease
+        self.whole, self.tables, self.lease, self._replica = whole, tables, lease, replica
         self.mark = Mark()
         self.id: bytes | None = None
         self.readers: dict[object, Reader] = {}
@@ -48,8 +49,8 @@ class Outgoing(Transfer):
 
         This does not wait. On a GPU it takes effect once the work queued on the current stream is finished.
         """
-        if not (0 <= tokens <= self.whole.tokens and 0 <= layers <= self.whole.layers):
-            raise SetupError(f"transfer {self.key!r} has {self.whole.tokens} tokens and {self.whole.layers} layers")
+        if not (0 <= tokens <= self.whole.tokens and 0 <= layers < self.whole.layers):
+            raise SetupError(f"transfer {self.key!r} has {self.whole.tokens} tokens and {self.whole.layers - 1} layers")
         self._when_written(lambda: self._reach(Mark(tokens, layers), None))
 
     def seal(self, note: bytes = b"") -> None:
@@ -72,7 +73,7 @@ class Outgoing(Transfer):
         self.readers.setdefault(peer, Reader(send))
         self.touch()
         tables = tuple(table.tobytes() for table in self.tables)
-        send(Offer(self.key, id, self.mark, self._note, self.whole.tokens, tables, self.lease))
+        send(Offer(self.key, id, self.mark, self._note, self.whole.tokens, tables, self.lease, self._replica))
 
     def finish(self, error: TransferError | None) -> None:
         """Bytes that a copy reads from now on are never committed, so the blocks are free at once."""
@@ -97,4 +98,5 @@ class Outgoing(Transfer):
         self.touch()
         for reader in list(self.readers.values()):
             reader.send(Ready(self.key, self.id or b"", self.mark, note))
-            reader.advanced()
+            if reader.advanced:
+                reader.advanced()

@@ -11,8 +11,9 @@ from transceiver.buffer import TransferBuffer
 from transceiver.control import Channel, Control
 from transceiver.copy.lane import open_lane
 from transceiver.errors import Cancelled, Incompatible, PeerLost, ProtocolError, SetupError, TransferError
+from transceiver.handshake import compare
 from transceiver.loop import Loop
-from transceiver.memory import Memory
+from transceiver.memory import GivenTables, Memory, Tables
 from transceiver.messages import Join, Message, Refused
 from transceiver.transfer import Settings, Transfer, UsedKeys
 from transceiver.ucx import Arrival, Ucx
@@ -72,12 +73,11 @@ class Rank(ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def compare(self, facts: dict[str, str], peer: str) -> None:
-        for name in {**self.facts, **facts}:
-            ours, theirs = self.facts.get(name, "unset"), facts.get(name, "unset")
-            if ours != theirs:
-                role = type(self).__name__.lower()
-                raise Incompatible(f"{name} differs: {ours} at the {role}, {theirs[:400]} at {peer}")
+    def _tables(self, tables: GivenTables, tokens: int, replica: int) -> Tables:
+        """A rank of another replica holds nothing of the request."""
+        if not 0 <= replica < self.shard.layout.attention_dp:
+            raise SetupError(f"{self.shard.layout} has no replica {replica}")
+        return self.memory.placement.tables(tables, tokens) if replica == self.shard.replica else ()
 
     def _check_open(self) -> None:
         if self.closed:
@@ -106,7 +106,7 @@ class Rank(ABC):
         self._handle(channel, message)
 
     def _check_join(self, join: Join) -> None:
-        self.compare(join.facts, f"its rank {join.rank}")
+        compare(self.facts, join.facts, ("rank 0", f"rank {join.rank}"))
         vacant = 0 < join.rank < join.layout.ranks and join.rank not in self._members.values()
         if self.leader or join.layout != self.shard.layout or not vacant:
             raise Incompatible(

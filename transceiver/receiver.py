@@ -55,11 +55,13 @@ class Receiver(Rank):
                 self.settings,
                 self.loop.lock,
                 tokens=tokens,
-                placement=self.memory.placement,
+                rank=self.shard.rank,
+                check=self._tables,
                 lane=self.lane,
                 soon=self.loop.soon,
                 report=self._agreement.report,
                 ended=ended,
+                broken=self._break,
             )
             connection.add(incoming)
             self._agreement.begin(incoming)

@@ -1,32 +1,36 @@
 """One rank of the sending worker: it answers handshakes, keeps offers, and feeds the UCX route."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
-from numpy.typing import ArrayLike
-
 from transceiver import messages as m
 from transceiver import sharing
+from transceiver.cache import CacheSpec
 from transceiver.control import Channel
 from transceiver.copy.jobs import Jobs, Mark
 from transceiver.errors import Cancelled, Incompatible, ProtocolError, SetupError, TransferError
-from transceiver.lease import LeaseTable
-from transceiver.memory import Memory
+from transceiver.handshake import compare, travelling
+from transceiver.layout import Shard
+from transceiver.lease import MAX_LEASES, LeaseTable
+from transceiver.memory import GivenTables, Memory
 from transceiver.outgoing import Outgoing
 from transceiver.plan import Piece, plan
 from transceiver.rank import Rank
 from transceiver.routes.packer import Packer
 from transceiver.transfer import Settings
 
+MAX_SESSIONS = 4096
+
 
 @dataclass
 class Session:
     """A receiving rank that has passed the handshake."""
 
+    spec: CacheSpec
     pieces: tuple[Piece, ...]
-    wants: dict[str, bytes] = field(default_factory=dict)
-    """The transfers that it waits for, and that are not on offer yet."""
+    wants: dict[str, tuple[bytes, float]] = field(default_factory=dict)
+    """The transfers that it waits for and that are not on offer yet: each one's id, and when it was last renewed."""
     packer: Packer | None = None
 
 
@@ -49,11 +53,11 @@ class Sender(Rank):
                 self._unmappable = str(error)
         self.loop.start()
 
-    def offer(self, key: str, tokens: int, tables: Sequence[ArrayLike]) -> Outgoing:
+    def offer(self, key: str, tokens: int, tables: GivenTables, replica: int = 0) -> Outgoing:
         """Offer a request whose blocks are reserved. Nothing is read before `advance` or `seal` lets it go."""
         if tokens < 1:
             raise SetupError("an offer needs at least one token")
-        checked = self.memory.placement.tables(tables, tokens)
+        checked = self._tables(tables, tokens, replica)
         with self.loop.lock:
             self._check_open()
             self.keys.claim(key)
@@ -61,7 +65,8 @@ class Sender(Rank):
                 key,
                 self.settings,
                 self.loop.lock,
-                whole=Mark(tokens, self.shard.spec.layers),
+                whole=Mark(tokens, self.shard.spec.layers + 1),
+                replica=replica,
                 tables=checked,
                 lease=self._leases.grant(),
                 when_written=self.lane.after_caller,
@@ -69,7 +74,7 @@ class Sender(Rank):
             )
             for channel, session in self._sessions.items():
                 if key in session.wants:
-                    offer.show(session.wants.pop(key), channel, channel.send)
+                    offer.show(session.wants.pop(key)[0], channel, channel.send)
             return offer
 
     def _transfers(self) -> Iterable[Outgoing]:
@@ -95,13 +100,19 @@ class Sender(Rank):
                 self._serve(channel, self._sessions[channel], message)
 
     def _greet(self, channel: Channel, hello: m.Hello) -> None:
-        self.compare(hello.facts, "the receiver")
+        spec = travelling(self.shard.spec, hello.spec)
+        compare(self.settings.identity, hello.identity, ("the sender", "the receiver"))
         if channel in self._sessions:
             raise ProtocolError("an unexpected Hello")
+        if len(self._sessions) >= MAX_SESSIONS:
+            raise Incompatible(f"the sender serves {MAX_SESSIONS} ranks already, and takes no more")
         if self.closed or self.error:
             raise Incompatible("the sender has stopped")
-        pairs = plan(self.shard.spec, self.shard.layout, hello.layout)
-        self._sessions[channel] = Session(pairs.get((self.shard.rank, hello.rank), ()))
+        try:
+            pair = self.shard.twin, Shard(spec, hello.layout, hello.rank).twin
+            self._sessions[channel] = Session(spec, plan(spec, self.shard.layout, hello.layout).get(pair, ()))
+        except SetupError as error:
+            raise Incompatible(str(error)) from error
         self._unwelcomed.append(channel)
         self._welcome()
 
@@ -110,7 +121,8 @@ class Sender(Rank):
         if self.leader or len(self._addresses) == self.shard.layout.ranks:
             addresses = () if self.leader else tuple(address for _, address in sorted(self._addresses.items()))
             ucx = self.ucx.address if self.ucx else b""
-            welcome = m.Welcome(self.shard.layout, self.shard.rank, addresses, self._export, self._unmappable, ucx)
+            shard, routes = self.shard, (self._export, self._unmappable, ucx, self.settings.checksum)
+            welcome = m.Welcome(shard.spec, shard.layout, shard.rank, addresses, *routes)
             while self._unwelcomed:
                 self._unwelcomed.pop().send(welcome)
 
@@ -119,7 +131,7 @@ class Sender(Rank):
             case m.OpenUcx() if session.pieces and not session.packer:
                 if not self.ucx or not self.buffer:
                     raise Incompatible("the receiver needs the UCX route, and the sender is held to the direct one")
-                jobs = Jobs(session.pieces, self.memory.placement, None)
+                jobs = Jobs(session.spec, session.pieces, self.memory.placement, None, self.memory.device)
                 broken = partial(self._drop, channel)
                 try:
                     session.packer = Packer(
@@ -127,23 +139,33 @@ class Sender(Rank):
                     )
                 except Exception as error:  # A kernel may fail to compile. Nobody should wait for the deadline.
                     broken(TransferError(f"the sender cannot open the UCX route: {error}"))
+            case m.Want(key, id) if len(key) > m.MAX_KEY_LENGTH or len(id) > m.MAX_ID_BYTES:
+                raise ProtocolError("a receiver's key or id is too long")
             case m.Want(key, id) if key in self._offers:
                 self._offers[key].show(id, channel, channel.send)
             case m.Want(key, id) if key in self.keys:
                 ended = Cancelled(f"the offer of {key!r} has ended: {self.keys.cause(key)}")
                 channel.send(m.Revoked(key, id, m.Failure.of(ended)))
+            case m.Want(key, id) if len(session.wants) >= MAX_LEASES:
+                full = TransferError(f"this receiver waits for {MAX_LEASES} offers already")
+                channel.send(m.Revoked(key, id, m.Failure.of(full)))
+                raise ProtocolError(str(full))
             case m.Want(key, id):
-                session.wants[key] = id
+                session.wants[key] = id, self.settings.clock()
             case m.Ask(key, id, have) if session.packer:
-                if offer := self._shown(channel, key, id):
+                if (offer := self._shown(channel, key, id)) and offer.tables and not offer.readers[channel].advanced:
                     offer.readers[channel].advanced = session.packer.start(offer, have)
             case m.Renew(ids):
                 wanted = set(ids)
                 for each in self._offers.values():
                     if each.id in wanted and channel in each.readers:
                         each.touch()
+                session.wants |= {
+                    k: (id, self.settings.clock()) for k, (id, _) in session.wants.items() if id in wanted
+                }
             case m.Close(key, id, failure):
-                session.wants.pop(key, None)
+                if session.wants.get(key, (b"",))[0] == id:
+                    del session.wants[key]
                 if offer := self._shown(channel, key, id):
                     offer.finish(failure.error() if failure else None)
             case _:
@@ -159,11 +181,15 @@ class Sender(Rank):
                 offer.fail(error)
             if session.packer:
                 session.packer.close()
+            if channel in self._unwelcomed:
+                self._unwelcomed.remove(channel)
             channel.send(m.Refused(m.Failure.of(error)))
 
     def _tick(self) -> None:
         super()._tick()
+        lapsed = self.settings.clock() - max(self.settings.lease, self.settings.timeout)
         for channel, session in list(self._sessions.items()):
+            session.wants = {key: want for key, want in session.wants.items() if want[1] > lapsed}
             if session.packer and session.packer.stalled(self.settings.timeout):
                 self._drop(channel, TransferError(f"the receiver took no bytes for {self.settings.timeout:g} s"))
 

@@ -1,12 +1,15 @@
 """What the two ends of a transfer have in common: a key, a deadline, and one outcome."""
 
+import asyncio
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Generator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
+from transceiver.cache import DTYPES
 from transceiver.errors import Cancelled, SetupError, TimedOut, TransferError
 from transceiver.messages import MAX_KEY_LENGTH
 from transceiver.network import TRANSPORTS
@@ -36,6 +39,10 @@ class Settings:
     """Two ranks talk if they have one of these in common."""
     transport: str | None = None
     """Refuse a link that is slower than this one of `network.TRANSPORTS`."""
+    checksum: bool | None = None
+    """By default the UCX route has one wherever it crosses a network. Either side can force it, and both drop it."""
+    lossy: tuple[str, ...] = ()
+    """The conversions that may round what this rank receives, each named like `float32->bfloat16`."""
     identity: dict[str, str] = field(default_factory=dict)
     """Facts about the model that must be equal on both sides, such as a digest of its weights."""
     changed: Callable[[], None] = lambda: None
@@ -52,6 +59,9 @@ class Settings:
                 raise SetupError(f"a {name} of {getattr(self, name)} seconds is impossible; give a positive one")
         if len(self.secrets) > MAX_SECRETS:
             raise SetupError(f"there are {len(self.secrets)} secrets; give one, or two while they rotate")
+        for name in self.lossy:
+            if not set(name.split("->")) <= DTYPES.keys() or name.count("->") != 1:
+                raise SetupError(f"there is no conversion {name!r}; give lossy a tuple like ('float32->bfloat16',)")
         if self.transport not in (None, *TRANSPORTS):
             raise SetupError(f"there is no transport {self.transport!r}; use {', '.join(TRANSPORTS)}")
 
@@ -63,6 +73,7 @@ class Transfer:
         self.ended_at = 0.0
         self._settings, self._lock = settings, lock
         self._ended = threading.Event()
+        self._waiters: list[Future[None]] = []
         self.touch()
 
     @property
@@ -76,10 +87,26 @@ class Transfer:
         if self.error:
             raise self.error
 
-    def close(self) -> None:
-        """Cancel it, unless its worker has committed already. On return its blocks may be reused."""
+    def __await__(self) -> Generator[object, None, None]:
+        """As `wait`. Cancelling the task that awaits does not cancel the transfer."""
+        waiter = Future[None]()
+        with self._lock:
+            if self.done:
+                waiter.set_result(None)
+            else:
+                self._waiters.append(waiter)
+        yield from asyncio.wrap_future(waiter).__await__()
+        if self.error:
+            raise self.error
+
+    def cancel(self) -> None:
+        """Unless its worker has committed already. This does not wait, so the blocks are in use until `done`."""
         with self._lock:
             self.fail(Cancelled(f"transfer {self.key!r} was cancelled"))
+
+    def close(self) -> None:
+        """Cancel it and wait. On return its blocks may be reused."""
+        self.cancel()
         self._ended.wait()
 
     def __enter__(self) -> Self:
@@ -114,6 +141,9 @@ class Transfer:
     def _announce_end(self) -> None:
         self.ended_at = self._settings.clock()
         self._ended.set()
+        for waiter in self._waiters:
+            if waiter.set_running_or_notify_cancel():
+                waiter.set_result(None)
         self._settings.changed()
 
 

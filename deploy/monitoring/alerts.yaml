@@ -35,7 +35,7 @@ groups:
         labels: {severity: warning}
         annotations: {summary: Caches are moving over TCP.}
       - alert: DisaggPoolFull
-        expr: disagg_pool_bytes{kind="live"} > 0.9 * ignoring (kind) disagg_pool_bytes{kind="capacity"}
+        expr: disagg_pool_bytes{kind="live"} / ignoring (kind) disagg_pool_bytes{kind="capacity"} > 0.9
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "Running requests fill the pool of {{ $labels.address }}."}

@@ -28,11 +28,13 @@ def plan(
     dtype: Annotated[str, Option("--dtype", metavar="DTYPE", help="Of KV and conv windows.")] = "bfloat16",
     kv_dtype: Annotated[str | None, Option(metavar="DTYPE", help="Of KV alone, such as fp8.")] = None,
     state_dtype: options.StateDtype = "float32",
+    mtp: Annotated[bool, Option("--mtp", help="Count the layers for multi-token prediction too.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Show which rank would send what to which, and what would fit. No weights are needed."""
     source, destination = Layout.parse(context), Layout.parse(generation)
-    spec = describe(load_config(model), Dtypes(*map(options.dtype_name, (kv_dtype or dtype, dtype, state_dtype))))
+    dtypes = Dtypes(*map(options.dtype_name, (kv_dtype or dtype, dtype, state_dtype)))
+    spec = describe(load_config(model), dtypes, drafts=mtp)
     pairs = planner.plan(spec, source, destination)
     transfers = [(*pair, *planner.Volume(spec, pieces)(tokens)) for pair, pieces in pairs.items()]
     moved, item_bytes = sum(kv + state for *_, kv, state in transfers), ITEM_BYTES[options.dtype_name(dtype)]
@@ -50,7 +52,8 @@ def plan(
 
 
 def rank_name(layout: Layout, rank: int) -> str:
-    return f"rank {rank} (stage {rank // layout.tp}, tp {rank % layout.tp})"
+    dealt = f", cp {rank % layout.width // layout.tp}" * (layout.cp > 1)
+    return f"rank {rank} (stage {rank // layout.width}{dealt}, tp {rank % layout.tp})"
 
 
 def _sizes(kv: int, state: int) -> tuple[str, ...]:

@@ -22,14 +22,15 @@ class Config:
         self.values = {**values, **text} if isinstance(text, dict) else dict(values)
         self.family = str(self.values.get("model_type")).removesuffix("_text")
 
-    def size(self, *names: str, default: int | None = None, most: int = MAX_SIZE) -> int:
+    def size(self, *names: str, default: int | None = None, least: int = 1, most: int = MAX_SIZE) -> int:
         """The first of these keys that is set."""
         for name in names:
             value = self.values.get(name)
             if value is None:
                 continue
-            if type(value) not in (int, float) or not 1 <= value <= most or value != int(value):
-                raise DisaggError(f"config.json has {name}={value!r:.40}; it must be a whole number from 1 to {most}")
+            if type(value) not in (int, float) or not least <= value <= most or value != int(value):
+                rule = f"it must be a whole number from {least} to {most}"
+                raise DisaggError(f"config.json has {name}={value!r:.40}; {rule}")
             return int(value)
         if default is None:
             raise DisaggError(f"config.json has no {' or '.join(names)}; use the model's whole config.json")
@@ -38,6 +39,12 @@ class Config:
     @property
     def layers(self) -> int:
         return self.size("num_hidden_layers", most=MAX_LAYERS)
+
+    def numbers(self, name: str, least: int, most: int) -> list[int]:
+        entries = self.values.get(name)
+        if not isinstance(entries, list) or len(entries) > MAX_LAYERS or None in entries:
+            raise DisaggError(f"config.json needs {name}, as a list of layers")
+        return [Config({name: entry}).size(name, least=least, most=most) for entry in entries]
 
     def kinds(self, name: str, meanings: Mapping[str, str]) -> list[str]:
         """Translate a list, or a pattern, that has an entry for each layer."""

@@ -1,11 +1,12 @@
 """Each model family's cache, read from the keys of its config."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from disagg.errors import DisaggError
 from disagg.geometry import kinds
-from disagg.geometry.config import Config
+from disagg.geometry.config import MAX_LAYERS, Config
 from disagg.geometry.kinds import Dtypes
 from transceiver.cache import CacheSpec, Group
 
@@ -15,15 +16,35 @@ _MIXERS = {
     "linear_attention": "recurrent",
     "mamba": "recurrent",
 }
+_WINDOWS = {"full_attention": "attention", "sliding_attention": "window"}
+_FOREIGN_KEYS = {"kv_lora_rank": ("deepseek_v2", "deepseek_v3", "kimi_k2", "kimi_linear"), "index_topk": ()}
+"""Each marks a kind of cache, and is listed with the families that we know to have it."""
 
 
-def describe(config: Config, dtypes: Dtypes) -> CacheSpec:
+def describe(config: Config, dtypes: Dtypes, drafts: bool = False) -> CacheSpec:
+    """With `drafts` it has the layers for multi-token prediction too, which are like the model's attention layers."""
     if config.family not in FAMILIES:
         raise DisaggError(f"the model type {config.family[:60]!r} is not supported; use one of {', '.join(FAMILIES)}")
-    return FAMILIES[config.family](config, dtypes)
+    for name in _FOREIGN_KEYS:
+        if config.values.get(name) and config.family not in _FOREIGN_KEYS[name]:
+            raise DisaggError(
+                f"config.json has {name}, which changes the cache and is not supported for {config.family}"
+            )
+    spec = FAMILIES[config.family](config, dtypes)
+    return replace(spec, groups=(*spec.groups, _drafts(config, spec))) if drafts else spec
+
+
+def _drafts(config: Config, spec: CacheSpec) -> Group:
+    count = config.size("num_nextn_predict_layers", "mtp_num_hidden_layers", most=MAX_LAYERS)
+    pattern = config.values.get("mtp_hybrid_override_pattern") or "*"
+    if not spec.groups[0].per_token or str(pattern).strip("E-") != "*":
+        raise DisaggError("only layers for multi-token prediction with one attention layer each are supported")
+    return kinds.for_drafts(replace(spec.groups[0], layers=tuple(range(spec.layers, spec.layers + count))))
 
 
 def _llama(config: Config, dtypes: Dtypes) -> CacheSpec:
+    if config.values.get("layer_types"):
+        _layer_types(config, {"full_attention": "attention"})
     return _spec(config, dtypes, ["attention"] * config.layers)
 
 
@@ -31,7 +52,7 @@ def _mistral(config: Config, dtypes: Dtypes) -> CacheSpec:
     """Every layer has the window, if there is one. Ministral's `layer_types` may exempt some."""
     layers = ["window"] * config.layers
     if config.family == "ministral" and config.values.get("layer_types"):
-        layers = _layer_types(config, {"full_attention": "attention", "sliding_attention": "window"})
+        layers = _layer_types(config, _WINDOWS)
     window = config.size("sliding_window", default=0 if "sliding_window" in config.values else 4096)
     return _spec(config, dtypes, layers if window else ["attention"] * config.layers, window=window)
 
@@ -72,17 +93,92 @@ def _qwen3_next(config: Config, dtypes: Dtypes) -> CacheSpec:
 
 
 def _granite(config: Config, dtypes: Dtypes) -> CacheSpec:
-    layers, heads = _layer_types(config), config.size("mamba_n_heads")
-    mamba = kinds.mamba2(
+    layers, inner = _layer_types(config), config.size("mamba_expand") * config.size("hidden_size")
+    mamba = _mamba2(config, dtypes, _where(layers, "recurrent"), config.size("mamba_n_heads"), inner)
+    return _spec(config, dtypes, layers, mamba)
+
+
+def _deepseek(config: Config, dtypes: Dtypes) -> CacheSpec:
+    return CacheSpec(config.layers, (_latent(config, dtypes, range(config.layers)),))
+
+
+def _gpt_oss(config: Config, dtypes: Dtypes) -> CacheSpec:
+    return _spec(config, dtypes, _layer_types(config, _WINDOWS), window=config.size("sliding_window"))
+
+
+def _falcon_h1(config: Config, dtypes: Dtypes) -> CacheSpec:
+    """Every layer holds both kinds."""
+    heads = config.size("mamba_n_heads")
+    inner = config.size("mamba_d_ssm", default=0) or config.size("mamba_expand") * config.size("hidden_size")
+    mamba = _mamba2(config, dtypes, range(config.layers), heads, inner)
+    return _spec(config, dtypes, ["attention"] * config.layers, mamba)
+
+
+def _kimi_linear(config: Config, dtypes: Dtypes) -> CacheSpec:
+    """A published config nests these settings, and its layer lists count from 1. `transformers` saves them flat."""
+    nested = config.values.get("linear_attn_config")
+    linear = Config(nested if isinstance(nested, dict) else {})
+    if config.values.get("layer_types"):
+        layers = _layer_types(config)
+    else:
+        full, delta = (linear.numbers(name, 1, config.layers) for name in ("full_attn_layers", "kda_layers"))
+        if sorted(full + delta) != list(range(1, config.layers + 1)):
+            raise DisaggError(f"config.json must list each of its {config.layers} layers once, counting from 1")
+        layers = ["attention" if layer + 1 in full else "recurrent" for layer in range(config.layers)]
+    kda = kinds.kda(
         _where(layers, "recurrent"),
         dtypes,
-        heads=heads,
-        head_dim=config.size("mamba_expand") * config.size("hidden_size") // heads,
-        groups=config.size("mamba_n_groups"),
+        heads=linear.size("num_heads", default=0) or config.size("linear_num_heads"),
+        head_dim=linear.size("head_dim", default=0) or config.size("linear_head_dim"),
+        kernel=linear.size("short_conv_kernel_size", default=0) or config.size("linear_conv_kernel_dim"),
+    )
+    groups = _latent(config, dtypes, _where(layers, "attention")), kda
+    return CacheSpec(config.layers, tuple(group for group in groups if group.layers))
+
+
+def _jamba(config: Config, dtypes: Dtypes) -> CacheSpec:
+    period = config.size("attn_layer_period")
+    offset = config.size("attn_layer_offset", least=0, most=period - 1)
+    layers = ["attention" if layer % period == offset else "recurrent" for layer in range(config.layers)]
+    mamba = kinds.mamba1(
+        _where(layers, "recurrent"),
+        dtypes,
+        width=config.size("mamba_expand") * config.size("hidden_size"),
         d_state=config.size("mamba_d_state"),
         kernel=config.size("mamba_d_conv"),
     )
     return _spec(config, dtypes, layers, mamba)
+
+
+def _lfm2(config: Config, dtypes: Dtypes) -> CacheSpec:
+    if config.values.get("layer_types"):
+        layers = _layer_types(config, {"full_attention": "attention", "conv": "recurrent"})
+    else:
+        full = config.numbers("full_attn_idxs", 0, config.layers - 1)
+        layers = ["attention" if layer in full else "recurrent" for layer in range(config.layers)]
+    width, kernel = config.size("conv_dim", "hidden_size"), config.size("conv_L_cache")
+    return _spec(
+        config, dtypes, layers, kinds.short_conv(_where(layers, "recurrent"), dtypes, width=width, kernel=kernel)
+    )
+
+
+def _latent(config: Config, dtypes: Dtypes, layers: Sequence[int]) -> Group:
+    width = config.size("kv_lora_rank") + config.size("qk_rope_head_dim")
+    return kinds.latent(layers, dtypes, heads=config.size("num_attention_heads"), width=width)
+
+
+def _mamba2(config: Config, dtypes: Dtypes, layers: Sequence[int], heads: int, inner: int) -> Group:
+    if inner % heads:
+        raise DisaggError(f"config.json has {heads} Mamba heads for an inner width of {inner}; make them agree")
+    return kinds.mamba2(
+        layers,
+        dtypes,
+        heads=heads,
+        head_dim=inner // heads,
+        groups=config.size("mamba_n_groups"),
+        d_state=config.size("mamba_d_state"),
+        kernel=config.size("mamba_d_conv"),
+    )
 
 
 def _layer_types(config: Config, meanings: Mapping[str, str] = _MIXERS) -> list[str]:
@@ -120,4 +216,13 @@ FAMILIES: dict[str, Callable[[Config, Dtypes], CacheSpec]] = {
     "qwen3_5": _qwen3_next,
     "qwen3_5_moe": _qwen3_next,
     "granitemoehybrid": _granite,
+    "deepseek_v2": _deepseek,
+    "deepseek_v3": _deepseek,
+    "kimi_k2": _deepseek,
+    "gpt_oss": _gpt_oss,
+    "falcon_h1": _falcon_h1,
+    "kimi_linear": _kimi_linear,
+    "jamba": _jamba,
+    "lfm2": _lfm2,
+    "lfm2_moe": _lfm2,
 }

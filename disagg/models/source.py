@@ -19,6 +19,7 @@ from disagg.geometry.kinds import Dtypes
 from disagg.models import tokenizer
 from disagg.models.checkpoint import Checkpoint
 from disagg.models.decoder import Model, verify
+from disagg.models.families import FAMILIES
 
 _NOT_MATHEMATICS = {"_name_or_path", "transformers_version", "architectures", "auto_map", "dtype", "use_cache"}
 
@@ -31,6 +32,10 @@ def open_model(name: str, device: str, dtype: str | None = None, state_dtype: st
     # Refuse what we cannot run before gigabytes are fetched.
     raw = load_config(name)
     describe(raw, Dtypes())
+    if not {raw.family, f"{raw.family}_text"} & FAMILIES.keys():
+        raise DisaggError(
+            f"the workers cannot run a {raw.family} model, though `plan` and the transceiver know its cache"
+        )
     if raw.values.get("quantization_config") or (folder and (folder / "hf_quant_config.json").exists()):
         raise DisaggError(f"{name!r} is quantised; use a bf16, fp16 or fp32 checkpoint")
     folder = (folder or hub.fetch(name, [*tokenizer.FILES, "model*.safetensors"])).resolve()

@@ -9,11 +9,9 @@ import subprocess
 import pytest
 import yaml
 
-from disagg.service import tls
 from tests.deploy.containers import DEPLOY, from_pod, run
 from tests.integration.cluster import START_SECONDS, Cluster, Http, free_port
 from tests.transceiver.rig import eventually
-from transceiver.secret import Secret
 
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(1800)]
 
@@ -85,7 +83,7 @@ def kubernetes(tmp_path_factory):
     folder, token = tmp_path_factory.mktemp("kubernetes"), secrets.token_hex(16)
     (clients, peers), port = (f"http://127.0.0.1:{free_port()}" for _ in range(2)), free_port()
     (folder / "tokens").write_text(f"{token},admin,1,system:masters\n")
-    (folder / "key").write_bytes(tls.identity(Secret(token)).key)
+    run("openssl", "genrsa", "-out", folder / "key", 2048)
     etcd = {"data-dir": folder / "etcd", "listen-client-urls": clients, "advertise-client-urls": clients}
     etcd |= {"listen-peer-urls": peers}
     server = {
@@ -101,7 +99,7 @@ def kubernetes(tmp_path_factory):
         for program, flags in (("etcd", etcd), ("kube-apiserver", server)):
             programs.start(*(f"--{name}={value}" for name, value in flags.items()), program=[program])
         api, ask = Kubernetes(folder, port, token), ("kubectl", "get", "--raw=/readyz")
-        eventually(lambda: not subprocess.run(ask, env=api.env, capture_output=True).returncode, 90, pause=0.5)
+        eventually(lambda: not subprocess.run(ask, env=api.env, capture_output=True).returncode, 60, pause=0.5)
         for group, kind in (
             ("leaderworkerset.x-k8s.io", "LeaderWorkerSet"),
             ("monitoring.coreos.com", "ServiceMonitor"),

@@ -3,8 +3,12 @@
 import json
 
 import pytest
+import transformers
 
 from disagg.geometry.builtin import GEOMETRIES
+from disagg.geometry.config import Config, load_config
+from disagg.geometry.families import describe
+from disagg.geometry.kinds import Dtypes
 from tests.checkpoints import PUBLISHED
 
 SIZES = [
@@ -14,6 +18,18 @@ SIZES = [
     ("Qwen3.5-397B-A17B", "Qwen3.5-397B-A17B", 30720, 192_061_440),
     ("Qwen3.5-27B", "Qwen3.5-27B", 65536, 153_944_064),
     ("Llama-3.1-8B", "Meta-Llama-3.1-8B", 131072, 0),
+    ("DeepSeek-V3", "DeepSeek-V3", 70272, 0),
+    ("gpt-oss-20b", "gpt-oss-20b", 49152, 0),
+]
+# Layers times, for KV, 2 x heads x width x 2 bytes, and for state, its fp32 elements and its bf16 conv rows.
+UNPUBLISHED = [
+    ("Qwen3-Next-80B-A3B", None, 12 * 2 * 2 * 256 * 2, 36 * (32 * 128 * 128 * 4 + 3 * (16 + 16 + 32) * 128 * 2)),
+    ("Qwen3.5-0.8B", None, 6 * 2 * 2 * 256 * 2, 18 * (16 * 128 * 128 * 4 + 3 * 3 * 16 * 128 * 2)),
+    ("Granite-4.0-H-350M", None, 4 * 2 * 4 * 64 * 2, 28 * (48 * 32 * 128 * 4 + 3 * (48 * 32 + 2 * 128) * 2)),
+    ("Falcon-H1-1.5B", None, 24 * 2 * 2 * 128 * 2, 24 * (48 * 64 * 256 * 4 + 3 * (48 * 64 + 2 * 256) * 2)),
+    ("Kimi-Linear-48B-A3B", None, 7 * 576 * 2, 20 * (32 * 128 * 128 * 4 + 3 * 3 * 32 * 128 * 2)),
+    ("Jamba-v0.1", None, 4 * 2 * 8 * 128 * 2, 28 * (8192 * 16 * 4 + 3 * 8192 * 2)),
+    ("LFM2-1.2B", None, 6 * 2 * 8 * 64 * 2, 10 * 2 * 2048 * 2),
 ]
 LAYOUTS = ("--context", "tp=2,pp=2", "--generation", "pp=3", "--tokens", 100)
 
@@ -28,7 +44,7 @@ def plan(command):
     return run
 
 
-@pytest.mark.parametrize(("name", "file", "kv", "state"), SIZES)
+@pytest.mark.parametrize(("name", "file", "kv", "state"), SIZES + UNPUBLISHED)
 def test_cache_sizes(plan, name, file, kv, state):
     result = plan(name)
     assert (result["kv_bytes_per_token"], result["state_bytes"]) == (kv, state)
@@ -40,6 +56,30 @@ def test_cache_sizes(plan, name, file, kv, state):
 @pytest.mark.parametrize(("name", "file", "kv", "state"), SIZES)
 def test_a_published_config_plans_as_its_built_in_geometry(plan, name, file, kv, state):
     assert plan(PUBLISHED / f"{file}.json") == plan(name)
+
+
+@pytest.mark.parametrize("family", ["falcon_h1", "kimi_linear", "jamba", "lfm2", "deepseek_v3", "gpt_oss"])
+def test_a_config_as_transformers_saves_it_has_the_layers_that_transformers_sees(family, tmp_path):
+    (config := transformers.CONFIG_MAPPING[family]()).save_pretrained(tmp_path)
+    spec, kinds = describe(load_config(str(tmp_path)), Dtypes()), getattr(config, "layer_types", None)
+    attends = [layer for layer in range(spec.layers) if not kinds or kinds[layer] not in ("linear_attention", "conv")]
+    assert sorted(layer for group in spec.groups if group.per_token for layer in group.layers) == attends
+
+
+def test_the_layer_lists_of_kimi_linear_count_from_1():
+    flat, full = GEOMETRIES["Kimi-Linear-48B-A3B"], [4, 8, 12, 16, 20, 24, 27]
+    nested = {"full_attn_layers": full, "kda_layers": sorted({*range(1, 28)} - {*full})}
+    nested |= {"num_heads": 32, "head_dim": 128, "short_conv_kernel_size": 4}
+    published = {k: v for k, v in flat.items() if not k.startswith(("linear", "layer_"))} | {
+        "linear_attn_config": nested
+    }
+    assert describe(Config(published), Dtypes()) == describe(Config(flat), Dtypes())
+
+
+def test_layers_for_drafts_count_only_when_asked_for_and_a_window_stops_growing(plan, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(GEOMETRIES["DeepSeek-V3"] | {"num_nextn_predict_layers": 1}))
+    assert [plan(tmp_path, *flags)["kv_bytes_per_token"] for flags in ((), ["--mtp"])] == [61 * 1152, 62 * 1152]
+    assert sum(each["kv_bytes"] for each in plan("gpt-oss-20b", "--tokens", 1000)["transfers"]) == 1128 * 24576
 
 
 def test_each_component_has_its_own_dtype(plan):
@@ -62,7 +102,9 @@ def test_the_table_names_ranks_and_sizes(command):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "deepseek_v3"}, "'deepseek_v3' is not supported; use one of llama"),
+        ({"model_type": "deepseek_v32"}, "'deepseek_v32' is not supported; use one of llama"),
+        ({"kv_lora_rank": 512}, "has kv_lora_rank, which changes the cache"),
+        ({"model_type": "llama", "layer_types": ["mamba"]}, "'mamba' in layer_types"),
         ({"model_type": "\x1b[31m"}, r"'\x1b[31m' is not supported"),
         ({"mamba_num_heads": None}, "no mamba_num_heads"),
         ({"n_groups": "eight"}, "n_groups='eight'"),

@@ -10,6 +10,7 @@ from itertools import count
 import pytest
 import zmq
 
+from tests.caches import hybrid
 from tests.integration.cluster import DISAGG, Http, default_environment
 from tests.integration.command import disagg
 from tests.integration.network import Network
@@ -78,7 +79,7 @@ def test_workers_on_their_own_hosts_serve_only_those_with_the_secret(network, cl
                         socket.curve_publickey, socket.curve_secretkey = keys
                         socket.curve_serverkey = bytes.fromhex(key)
                     socket.connect(f"tcp://{first.ip}:{port}")
-                    socket.send(CODEC.encode(Hello({}, Layout(), 0)))
+                    socket.send(CODEC.encode(Hello(hybrid(), {}, Layout(), 0)))
                     assert not socket.poll(1000)
         assert http.status()["workers"][0]["rejected_messages"] > 0
 

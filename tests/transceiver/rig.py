@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tests.caches import Holder, hybrid, paged_memory, unsharded
+from tests.caches import Holder, converted, hybrid, paged_memory, unsharded
 from transceiver.layout import Layout
 from transceiver.receiver import Receiver
 from transceiver.sender import Sender
@@ -30,6 +30,7 @@ class Request:
     sources: list = ()
     incoming: list = ()
     tables: list = ()
+    replicas: tuple = (0, 0)
 
 
 class Rig(ExitStack):
@@ -38,32 +39,38 @@ class Rig(ExitStack):
         self.spec, self.tokens, self.rng = spec or hybrid(), tokens, random.Random(seed)
         self.device = options.pop("device", torch.device("cpu"))
         self.memory = {"kind": options.pop("kind", paged_memory), "requests": options.pop("requests", 2)}
-        receiving = options.pop("receiving", {})
+        receiving, self.other = options.pop("receiving", {}), options.pop("other", self.spec)
+        devices = self.device, options.pop("receiving_device", self.device)
         self.settings = Settings(route, **{"buffer_bytes": 4096, "timeout": 20} | options)
         self.sources, self.senders = self.worker(Sender, source, self.settings)
-        self.destinations, self.receivers = self.worker(Receiver, destination, replace(self.settings, **receiving))
+        self.destinations, self.receivers = self.worker(
+            Receiver, destination, replace(self.settings, **receiving), self.other, devices[1]
+        )
         self.address = self.senders[0].address
 
-    def worker(self, kind, layout, settings, spec=None):
+    def worker(self, kind, layout, settings, spec=None, device=None):
         layout, holders, ranks = Layout.parse(str(layout)), [], []
         for rank in range(layout.ranks):
             holders.append(
-                Holder.make(spec or self.spec, layout, rank, self.tokens, self.rng, self.device, **self.memory)
+                Holder.make(
+                    spec or self.spec, layout, rank, self.tokens, self.rng, device or self.device, **self.memory
+                )
             )
             ranks.append(self.enter_context(kind(holders[-1].memory, settings, ranks[0].address if ranks else None)))
         return holders, ranks
 
     def request(self, key="a", tokens=None):
         tokens = tokens or self.tokens
-        return Request(key, tokens, unsharded(self.spec, tokens, self.rng.randrange(2**32)))
+        replicas = [self.rng.randrange(side[0].shard.layout.attention_dp) for side in (self.senders, self.receivers)]
+        return Request(key, tokens, unsharded(self.spec, tokens, self.rng.randrange(2**32)), replicas=replicas)
 
     def offer(self, request, seal=True, write=True):
         request.sources = [holder.reserve(request.tokens) for holder in self.sources]
         request.offers = []
         for holder, sender, tables in zip(self.sources, self.senders, request.sources, strict=True):
-            if write:
+            if write and sender.shard.replica == request.replicas[0]:
                 holder.write(request.whole, tables)
-            request.offers.append(sender.offer(request.key, request.tokens, tables))
+            request.offers.append(sender.offer(request.key, request.tokens, tables, request.replicas[0]))
             if seal:
                 request.offers[-1].seal(b"note of " + request.key.encode())
         return request
@@ -75,7 +82,7 @@ class Rig(ExitStack):
     def receive(self, request, have=0):
         request.tables = [holder.reserve(request.tokens) for holder in self.destinations]
         for incoming, tables in zip(request.incoming, request.tables, strict=True):
-            incoming.receive(tables, have)
+            incoming.receive(tables, have, request.replicas[1])
         return request
 
     def start(self, key="a", tokens=None, **options):
@@ -86,13 +93,18 @@ class Rig(ExitStack):
             transfer.wait()
         assert request.incoming[0].note == b"note of " + request.key.encode()
         for holder, tables in zip(self.destinations, request.tables, strict=True):
-            holder.check(request.whole, tables, have)
+            holder.converts = self.other != self.spec
+            holder.check(self.wanted(request, holder), tables, have)
+
+    def wanted(self, request, holder):
+        mine = holder.memory.shard.replica == request.replicas[1]
+        return converted(request.whole, self.spec, self.other) if mine else {}
 
     def check_alone(self, request):
         """As `check`, and nothing else in any pool was written."""
         self.check(request)
-        for holder in self.destinations:
-            assert holder.written_bytes() == holder.expected_bytes(request.whole)
+        for holder, tables in zip(self.destinations, request.tables, strict=True):
+            holder.check_nothing_else(self.wanted(request, holder), tables)
 
     def idle(self):
         ranks = (*self.senders, *self.receivers)

@@ -3,15 +3,29 @@
 import queue
 import random
 
+import numpy as np
 import pytest
 import torch
 
-from tests.caches import Holder, paged_memory, random_layout, random_spec, strided_memory, unsharded
-from transceiver import cuda
+from tests.caches import (
+    Holder,
+    converted,
+    hybrid,
+    paged_memory,
+    random_counterpart,
+    random_layout,
+    random_spec,
+    strided_memory,
+    unsharded,
+)
+from transceiver import Layout, cuda
+from transceiver.copy import checksum
+from transceiver.copy.checksum import Tally
 from transceiver.copy.jobs import Copy, Jobs, Mark
 from transceiver.copy.lane import open_lane
+from transceiver.handshake import travelling
 from transceiver.loop import Loop
-from transceiver.plan import plan
+from transceiver.plan import Volume, plan
 
 pytestmark = pytest.mark.gpu
 
@@ -34,40 +48,94 @@ def run(device):
     lane.close()
 
 
+def holders(spec, layout, tokens, rng, device):
+    """Those of the first replica, by rank."""
+    ranks = [shard.rank for shard in layout.shards(spec) if not shard.replica]
+    kinds = [paged_memory, strided_memory]
+    return {rank: Holder.make(spec, layout, rank, tokens, rng, device, rng.choice(kinds)) for rank in ranks}
+
+
 def reshard(seed, device, run, most=12):
     rng = random.Random(seed)
     spec, tokens = random_spec(rng), rng.choice([1, 2, 15, 16, 17, 50])
+    other = rng.choice([spec, random_counterpart(rng, spec)])
     whole, have = unsharded(spec, tokens, seed), rng.choice([0, rng.randint(0, tokens)])
     source, destination = (random_layout(rng, spec, most) for _ in range(2))
-    senders, receivers = (
-        [
-            Holder.make(spec, layout, rank, tokens, rng, device, rng.choice([paged_memory, strided_memory]))
-            for rank in range(layout.ranks)
-        ]
-        for layout in (source, destination)
-    )
-    reads, writes = ([tuple(holder.reserve(tokens)) for holder in side] for side in (senders, receivers))
-    for holder, tables in zip(senders, reads, strict=True):
-        holder.write(whole, tables)
+    senders, receivers = holders(spec, source, tokens, rng, device), holders(other, destination, tokens, rng, device)
+    reads, writes = ({r: tuple(each.reserve(tokens)) for r, each in side.items()} for side in (senders, receivers))
+    for rank, holder in senders.items():
+        holder.write(whole, reads[rank])
 
-    middle = Mark(rng.randint(have, tokens), rng.randint(0, spec.layers))
+    middle, sent = Mark(rng.randint(have, tokens), rng.randint(0, spec.layers)), travelling(spec, other)
     buffer = torch.empty(rng.choice([1008, 4096, 1 << 16]), dtype=torch.uint8, device=device)
-    for (s, d), pieces in plan(spec, source, destination).items():
+    for (s, d), pieces in plan(sent, source, destination).items():
         ours, theirs = senders[s].memory.placement, receivers[d].memory.placement
-        pack, unpack, direct = Jobs(pieces, ours, None), Jobs(pieces, None, theirs), Jobs(pieces, ours, theirs)
-        for since, until in ((Mark(have), middle), (middle, Mark(tokens, spec.layers))):
+        pack, unpack, direct = (
+            Jobs(sent, pieces, *ends, device) for ends in ((ours, None), (None, theirs), (ours, theirs))
+        )
+        pack.checks = unpack.checks = rng.random() < 0.5
+        assert sum(Volume(sent, pieces)(tokens, have)) == direct.span(tokens, Mark(have), Mark(tokens, 99)).stop
+        for since, until in ((Mark(have), middle), (middle, Mark(tokens, spec.layers + 1))):
             step = direct.span(tokens, since, until)
             if step.stop and rng.random() < 0.5:
                 run(Copy(direct, step, reads[s], writes[d]))
                 continue
             for start in range(0, step.stop, len(buffer)):
-                chunk = step._replace(start=start, stop=min(start + len(buffer), step.stop))
-                run(Copy(pack, chunk, source=reads[s], buffer=buffer.data_ptr()))
-                run(Copy(unpack, chunk, destination=writes[d], buffer=buffer.data_ptr()))
+                chunk, sums = step._replace(start=start, stop=min(start + len(buffer), step.stop)), (Tally(), Tally())
+                run(Copy(pack, chunk, reads[s], (), buffer.data_ptr(), sums[0]))
+                run(Copy(unpack, chunk, (), writes[d], buffer.data_ptr(), sums[1]))
+                assert sums[0] == sums[1]
 
-    for holder, tables in zip(receivers, writes, strict=True):
-        holder.check(whole, tables, have)
-        assert holder.written_bytes() == holder.expected_bytes(whole, have)
+    for rank, holder in receivers.items():
+        holder.converts, wanted = other != spec, converted(whole, spec, other)
+        holder.check(wanted, writes[rank], have)
+        holder.check_nothing_else(wanted, writes[rank])
+
+
+def checksum_of(whole, spec):
+    """From its definition, on the unsharded tensors."""
+    total = 0
+    for (g, layer, c), tensor in whole.items():
+        rows = tensor.reshape(*tensor.shape[:2], -1)
+        words = np.pad(rows, ((0, 0), (0, 0), (0, -rows.shape[2] % 4))).view("<u4")
+        unit, token, word = np.indices(words.shape, np.uint32)
+        key = np.uint32(checksum.seed(layer, spec.groups[g].name, spec.groups[g].components[c].name, 0))
+        key = key + unit * checksum.PER_UNIT + token * checksum.PER_TOKEN
+        for shift, factor in zip((15, 12), checksum.MIX, strict=True):
+            key = (key ^ key >> shift) * factor
+        total += int((((key ^ key >> 15 | 1) + word * checksum.STEP).astype(np.uint64) * words).sum())
+    return total % 2**64
+
+
+def sum_shards(seed, device, run, most=12):
+    """However a cache is sharded and laid out, its parts' checksums add up to that of the whole."""
+    rng = random.Random(seed)
+    spec, total = random_spec(rng), Tally()
+    whole, layout = unsharded(spec, 19, seed), random_layout(rng, spec, most)
+    senders, buffer = holders(spec, layout, 19, rng, device), torch.empty(1 << 20, dtype=torch.uint8, device=device)
+    for (rank, _), pieces in plan(spec, layout, Layout()).items():
+        tables, jobs = (
+            tuple(senders[rank].reserve(19)),
+            Jobs(spec, pieces, senders[rank].memory.placement, None, device),
+        )
+        senders[rank].write(whole, tables)
+        jobs.checks = True
+        run(Copy(jobs, jobs.span(19, Mark(), Mark(19, 99)), tables, (), buffer.data_ptr(), total))
+    assert total.value == checksum_of(whole, spec)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_checksum_survives_resharding(seed, device, run):
+    sum_shards(seed, device, run)
+
+
+def test_the_checksum_tells_bytes_in_the_wrong_place():
+    spec = hybrid("AA", heads=4, kv_heads=4)
+    whole = unsharded(spec, 8)
+    swaps = [{key: np.roll(tensor, 2 if axis == 2 else 1, axis) for key, tensor in whole.items()} for axis in range(3)]
+    swaps += [{(g, 1 - layer, c): t for (g, layer, c), t in whole.items()}]
+    swaps += [{(g, layer, 1 - c): t for (g, layer, c), t in whole.items()}]
+    assert len({checksum_of(each, spec) for each in (whole, *swaps)}) == 6
 
 
 @pytest.mark.parametrize("seed", range(150))

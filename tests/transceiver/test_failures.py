@@ -35,7 +35,7 @@ def gate(monkeypatch):
         if copy.span.stop:
             gate.set()
             assert gate.open.wait(20)
-        real(copy)
+        return real(copy)
 
     monkeypatch.setattr(cpu, "run", run)
     return gate
@@ -172,7 +172,7 @@ def test_a_sender_of_another_version_is_named():
 
 
 def test_bad_messages_are_counted_and_service_goes_on(route):
-    hello = messages.CODEC.encode(messages.Hello({}, hybrid_layout := messages.Layout(), 0))
+    hello = messages.CODEC.encode(messages.Hello(hybrid("A"), {}, hybrid_layout := messages.Layout(), 0))
     junk = [b"", b"\xc1", hello[:-1], hello, msgpack.packb([1, "Want", [5, b""]]), msgpack.packb([2, "Hello", []])]
     junk += [msgpack.packb([1, "Hello", [{}, [0, 1, []], 0]]), b"\x91" * 5000]
     junk += [messages.CODEC.encode(messages.Join({}, hybrid_layout, 1, "elsewhere:1"))]

@@ -1,11 +1,16 @@
 """The Triton kernel under Triton's interpreter, so that a host with no GPU checks its arithmetic too."""
 
 import importlib
+import os
+import subprocess
+import sys
 
+import numpy as np
 import pytest
 import torch
 
-from tests.transceiver.test_copy import reshard
+from tests.transceiver.test_copy import reshard, sum_shards
+from transceiver.copy.jobs import SUM, TASK
 from transceiver.copy.launch import lay_out
 
 
@@ -19,6 +24,8 @@ def run(device):
         launch, tasks, tiles = lay_out(copy.cut(), copy.jobs.width, kernel.TILE)
         arrays = torch.from_numpy(copy.jobs.array), torch.from_numpy(launch)
         kernel.move[(tiles,)](*arrays, tasks, *kernel.constants(copy.jobs))
+        if copy.tally and tasks:
+            copy.tally.add(launch[: 2 * TASK].view(np.uint64)[SUM])
 
     return run
 
@@ -26,3 +33,27 @@ def run(device):
 @pytest.mark.parametrize("seed", range(12))
 def test_the_interpreted_kernel_reshards_exactly(seed, run):
     reshard(seed, torch.device("cpu"), run, most=3)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_interpreted_kernel_gives_the_same_checksum(seed, run):
+    sum_shards(seed, torch.device("cpu"), run, most=2)
+
+
+COMPILE = """
+import triton
+from triton.backends.compiler import GPUTarget
+from transceiver.copy import kernel
+names = kernel.move.arg_names
+signature = dict(zip(names, ["*i64", "*i32", "i32", *["constexpr"] * 8], strict=True))
+for flags in ((0, 0, 0, 0, 0, 16), (1, 0, 1, 0, 1, 16), (0, 1, 1, 1, 1, 2), (0, 0, 0, 1, 0, 4)):
+    source = triton.compiler.ASTSource(kernel.move, signature, dict(zip(names[3:], (*flags, 32, kernel.TILE))))
+    built = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": kernel.WARPS})
+    assert built.asm["cubin"] and not built.metadata.global_scratch_size
+    assert flags[-1] < 16 or "st.global.v4" in built.asm["ptx"]
+"""
+
+
+def test_the_kernel_compiles_for_an_h100_with_its_widest_accesses():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    subprocess.run([sys.executable, "-c", COMPILE], env=environment, check=True)

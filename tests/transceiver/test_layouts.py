@@ -5,10 +5,12 @@ import random
 import time
 
 import pytest
+import torch
 
 from disagg.geometry.kinds import Dtypes
-from tests.caches import hybrid, paged_memory, random_layout, random_spec, strided_memory
+from tests.caches import hybrid, paged_memory, random_counterpart, random_layout, random_spec, strided_memory
 from tests.transceiver.rig import Rig, eventually
+from transceiver.cache import ITEM_BYTES
 from transceiver.receiver import Receiver
 from transceiver.sender import Sender
 
@@ -22,14 +24,29 @@ def rig(route, device):
     return lambda *arguments, **options: Rig(route, *arguments, device=device, **options)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_caches_and_layouts(rig, seed):
     rng = random.Random(seed)
     spec = random_spec(rng)
-    layouts = random_layout(rng, spec, 4), random_layout(rng, spec, 4)
-    with rig(spec, *layouts, rng.randint(1, 50), seed, kind=rng.choice([paged_memory, strided_memory])) as workers:
-        workers.check_alone(workers.start())
+    layouts, other = (random_layout(rng, spec, 4) for _ in range(2)), random_counterpart(rng, spec)
+    options = {"kind": rng.choice([paged_memory, strided_memory]), "checksum": rng.random() < 0.5, "other": other}
+    lossy = tuple(f"{old}->{new}" for old, new in itertools.product(ITEM_BYTES, repeat=2))
+    with rig(spec, *layouts, rng.randint(1, 50), seed, lossy=lossy, **options) as workers:
+        for key in "ab":
+            workers.check_alone(request := workers.start(key))
+        names = [{group.name for group in each.groups} for each in (spec, other)]
+        assert set(request.incoming[0].groups) == names[0] & names[1]
         eventually(workers.idle)
+
+
+@pytest.mark.parametrize("places", [("cpu", "cuda"), ("cuda", "cpu")])
+def test_between_host_and_gpu_memory(device, places):
+    if device.type != "cuda":
+        pytest.skip("needs a GPU")
+    sending, receiving = (device if place == "cuda" else torch.device("cpu") for place in places)
+    with Rig("auto", device=sending, receiving_device=receiving, checksum=True) as workers:
+        workers.check_alone(request := workers.start())
+        assert {flow.route for flow in request.incoming[0].receipt.flows} == {"ucx"}
 
 
 def test_two_kv_heads_go_from_tp_1_to_tp_4_and_back(rig):

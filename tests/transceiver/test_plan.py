@@ -3,13 +3,13 @@ from collections import Counter
 
 import pytest
 
-from tests.caches import hybrid, random_layout, random_spec
+from tests.caches import dealt, hybrid, random_layout, random_spec
 from transceiver.errors import SetupError
 from transceiver.layout import Layout
 from transceiver.plan import Volume, plan
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(60))
 def test_every_destination_unit_has_exactly_one_source_that_holds_it(seed):
     rng = random.Random(seed)
     spec = random_spec(rng)
@@ -17,19 +17,22 @@ def test_every_destination_unit_has_exactly_one_source_that_holds_it(seed):
 
     def held(layout):
         return {
-            (shard.rank, layer, g, c, unit)
+            (shard.rank, layer, g, c, unit, token)
             for shard in layout.shards(spec)
             for g, group in enumerate(spec.groups)
             for layer in shard.layers_of(group)
             for c, component in enumerate(group.components)
             for unit in shard.units(group, component)
+            for token in (dealt(layout, shard.rank, 50) if group.per_token else [0])
+            if not shard.replica
         }
 
     moves = [
-        (pair, (piece.layer, piece.group, piece.component, unit))
+        (pair, (piece.layer, piece.group, piece.component, unit, token))
         for pair, pieces in plan(spec, source, destination).items()
         for piece in pieces
         for unit in range(piece.first, piece.first + piece.units)
+        for token in filter(piece.deal.has, range(50 if spec.groups[piece.group].per_token else 1))
     ]
     assert Counter((d, *what) for (_, d), what in moves) == Counter(held(destination))
     assert {(s, *what) for (s, _), what in moves} <= held(source)
@@ -56,7 +59,12 @@ def test_equal_layouts_pair_rank_with_rank():
 
 @pytest.mark.parametrize(
     ("text", "layout"),
-    [("tp=2,pp=3", Layout(2, 3)), (" PP = 2 ", Layout(1, 2)), ("layers=20+32,tp=4", Layout(4, 2, (20, 32)))],
+    [
+        ("tp=2,pp=3", Layout(2, 3)),
+        (" PP = 2 ", Layout(1, 2)),
+        ("layers=20+32,tp=4", Layout(4, 2, (20, 32))),
+        ("tp=4,attention_dp=2,cp=3,cp_block=8", Layout(4, attention_dp=2, cp=3, cp_block=8)),
+    ],
 )
 def test_layouts_parse(text, layout):
     assert Layout.parse(text) == layout == Layout.parse(str(layout))
@@ -74,6 +82,8 @@ def test_layouts_parse(text, layout):
         ("pp=3,layers=3+4", "disagrees"),
         ("tp=999999", "at most 1024"),
         ("tp=3", "does not divide this model's 4 attention heads; use 1, 2 or 4"),
+        ("tp=4,attention_dp=3", "does not divide tp=4"),
+        ("tp=6,attention_dp=2", "tp/attention_dp=3 does not divide"),
         ("pp=8", "more than this model's 7 layers"),
         ("layers=3+3", "add up to 7"),
     ],

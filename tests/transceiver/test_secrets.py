@@ -41,7 +41,7 @@ def test_a_caller_that_knows_the_address_still_needs_the_secret(letter, welcome)
             caller.curve_publickey, caller.curve_secretkey = named(letter).client_keys()
             caller.curve_serverkey = secret.shared(address, secrets("a"))[1]
         caller.connect(f"tcp://{address.endpoint}")
-        caller.send(messages.CODEC.encode(messages.Hello(sender.facts, messages.Layout(), 0)))
+        caller.send(messages.CODEC.encode(messages.Hello(sender.shard.spec, {}, messages.Layout(), 0)))
         assert bool(caller.poll(20_000 if welcome else 500)) == bool(sender._sessions) == welcome
         if letter == "b":
             eventually(lambda: sender.control.rejected)

@@ -9,17 +9,20 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from transceiver.copy import checksum
 from transceiver.copy import jobs as j
-from transceiver.copy.jobs import Copy, Cut, Ints
-from transceiver.native import compiled
+from transceiver.copy.jobs import Copy, Ints
+from transceiver.native import compiled, pointer
 
 _LINE, _PAGE = 64, 4096
 _STREAMS = 2
-_AHEAD = 2
+_AHEAD = 3
 
 
-def run(copy: Copy) -> None:
-    _run(copy.cut(), copy.jobs.packs, copy.jobs.unpacks)
+def run(copy: Copy) -> int:
+    """Gives the checksum, if its jobs ask for one."""
+    jobs = copy.jobs
+    return _run(jobs.array, *j.tasks_and_tables(copy.cut()), jobs.packs, jobs.unpacks, jobs.checks)
 
 
 @intrinsic
@@ -70,17 +73,19 @@ def _fence(typing: Any) -> Any:
 def _locate(
     job: Ints, side: int, tables: NDArray[np.int32], table: int, index: tuple[int, int, int, int, int]
 ) -> tuple[int, int]:
-    """A byte's address, and how many bytes of the stream follow it contiguously."""
+    """A byte's address, and how many bytes of the stream follow it contiguously, in that side's dtype."""
     unit, token, row, column, byte = index
+    turn, into = (0, token) if token < job[j.LENGTH] else divmod(token, job[j.LENGTH])
+    token = turn * job[side + j.LOCAL_PERIOD] + job[side + j.LOCAL_PHASE] + into
     block, token = divmod(token, job[side + j.BLOCK_SIZE])
     inner = job[side + j.OFFSET] + unit * job[side + j.UNIT] + token * job[side + j.TOKEN]
     inner += row * job[side + j.ROW] + column * job[side + j.COLUMN] + byte
     page, inner = divmod(inner, job[side + j.PAGE_BYTES])
     page = tables[table + block * job[side + j.PAGES_PER_BLOCK] + page]
     runs = 1
-    if job[side + j.TOKEN] == job[j.RUN] and job[j.ROWS] * job[j.COLUMNS] == 1:
-        runs = job[side + j.BLOCK_SIZE] - token
-    room = min(runs * job[j.RUN] - byte, job[side + j.PAGE_BYTES] - inner)
+    if job[side + j.TOKEN] == job[side + j.LOCAL_RUN] and job[j.ROWS] * job[j.COLUMNS] == 1:
+        runs = min(job[side + j.BLOCK_SIZE] - token, job[j.LENGTH] - into)
+    room = min(runs * job[side + j.LOCAL_RUN] - byte, job[side + j.PAGE_BYTES] - inner)
     return job[side + j.BASE] + page * job[side + j.PAGE_STRIDE] + inner, room
 
 
@@ -98,36 +103,78 @@ def _move(destination: int, source: int, size: int, packs: bool) -> None:
         _stream_line(destination + line, source + line)
 
 
+@compiled(error_model="numpy")
+def _convert(job: Ints, destination: int, source: int, size: int) -> None:
+    table, shift, item, new = pointer(job[j.CONVERSION], numba.int32), job[j.SHIFT], job[j.ITEM], job[j.NEW_ITEM]
+    for at in range(size // item):
+        if item == 1:
+            bits = np.int64(pointer(source, numba.uint8)[at])
+        else:
+            bits = np.int64(pointer(source, numba.uint16)[at] if item == 2 else pointer(source, numba.uint32)[at])
+        value = table[bits >> shift | (bits & (1 << shift) - 1 != 0)]
+        if new == 1:
+            pointer(destination, numba.uint8)[at] = value
+        elif new == 2:
+            pointer(destination, numba.uint16)[at] = value
+        else:
+            pointer(destination, numba.int32)[at] = value
+
+
+@compiled(error_model="numpy")
+def _sum(job: Ints, task: Ints, position: int, address: int, size: int) -> Any:
+    """The checksum of the task's bytes from `position` on, which all belong to one unit."""
+    row_bytes, total = job[j.ROWS] * job[j.COLUMNS] * job[j.RUN], numba.uint64(0)
+    row, offset = divmod(position, row_bytes)
+    unit, token = divmod(row, task[j.TOKENS])
+    turn, into = divmod(task[j.FIRST] + token, job[j.LENGTH])
+    while size:
+        count = min(size, row_bytes - offset)
+        key = checksum.row_key(job[j.SEED], unit, turn * job[j.PERIOD] + job[j.PHASE] + into)
+        total += checksum.of_bytes(address, offset, count, key)
+        turn, into = (turn + 1, 0) if into + 1 == job[j.LENGTH] else (turn, into + 1)
+        address, size, offset = address + count, size - count, 0
+    return total
+
+
 @compiled(error_model="numpy", nogil=True)
-def _run(cut: Cut, packs: bool, unpacks: bool) -> None:
-    jobs, (tasks, tables) = cut[0], j.tasks_and_tables(cut)
+def _run(jobs: Ints, tasks: Ints, tables: NDArray[np.int32], packs: bool, unpacks: bool, checks: bool) -> Any:
+    total = numba.uint64(0)
     # Blocks lie far apart, so a run is copied only once the next few are known and on their way from memory.
-    queued, count = np.zeros((_AHEAD, 3), np.int64), 0
+    queued = np.zeros((_AHEAD, 4), np.int64)
     for task in tasks:
         job = jobs[task[j.INDEX]]
         unit_bytes = task[j.TOKENS] * job[j.ROWS] * job[j.COLUMNS] * job[j.RUN]
-        position = task[j.START]
-        while position < task[j.STOP]:
+        position, found, copied = task[j.START], 0, 0
+        while position < task[j.STOP] or copied < found:
+            if position == task[j.STOP] or found - copied == _AHEAD:
+                destination, source, size, start = queued[copied % _AHEAD]
+                if job[j.CONVERSION]:
+                    _convert(job, destination, source, size)
+                else:
+                    _move(destination, source, size, packs)
+                if checks:
+                    total += _sum(job, task, start, destination if packs else source, size)
+                copied += 1
+                continue
             unit, within = divmod(position, unit_bytes)
             rest, byte = divmod(within, job[j.RUN])
             rest, column = divmod(rest, job[j.COLUMNS])
             token, row = divmod(rest, job[j.ROWS])
-            index = (unit, task[j.FIRST] + token, row, column, byte)
+            token += task[j.FIRST]
             source = destination = task[j.BUFFER] + position
             size = min(task[j.STOP] - position, unit_bytes - within)
             if not unpacks:
-                source, room = _locate(job, j.SOURCE, tables, task[j.SOURCE_TABLE], index)
+                source, room = _locate(job, j.SOURCE, tables, task[j.SOURCE_TABLE], (unit, token, row, column, byte))
                 size = min(size, room)
             if not packs:
+                index = (unit, token, row, column, byte * job[j.NEW_ITEM] // job[j.ITEM] if byte else 0)
                 destination, room = _locate(job, j.DESTINATION, tables, task[j.DESTINATION_TABLE], index)
-                size = min(size, room)
+                size = min(size, room // job[j.NEW_ITEM] * job[j.ITEM] if job[j.CONVERSION] else room)
             for page in range(0, min(size, 2 * _PAGE), _PAGE):
                 for line in range(0, 4 * _LINE, _LINE):
                     _prefetch(source + page + line)
-            oldest = queued[count % _AHEAD]
-            _move(oldest[0], oldest[1], oldest[2], packs)
-            oldest[0], oldest[1], oldest[2] = destination, source, size
-            position, count = position + size, count + 1
-    for run in queued:
-        _move(run[0], run[1], run[2], packs)
+            entry = queued[found % _AHEAD]
+            entry[0], entry[1], entry[2], entry[3] = destination, source, size, position
+            position, found = position + size, found + 1
     _fence()
+    return total

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -11,7 +12,9 @@ import triton
 from cuda.bindings import driver
 
 from transceiver import cuda
+from transceiver.buffer import MAX_SLOTS
 from transceiver.copy import kernel, launch
+from transceiver.copy.checksum import Tally
 from transceiver.copy.jobs import Copy, Ints, Jobs
 from transceiver.copy.lane import Done
 from transceiver.loop import Loop
@@ -36,6 +39,10 @@ class GpuLane:
             self._queue = launch.queue(int(cuda.call(driver.cuCtxGetCurrent)), self._stream.cuda_stream)
         self._prepared: WeakKeyDictionary[Jobs, tuple[Ints, torch.Tensor]] = WeakKeyDictionary()
         self._resize_scratch(1 << 18)
+        with self._context:
+            # Every copy with a checksum holds a slot of the buffer.
+            self._totals = torch.zeros(MAX_SLOTS, dtype=torch.int64, pin_memory=True).numpy()
+        self._turns = cycle(range(MAX_SLOTS))
         self._running: deque[_Running] = deque()
         self._spare_events: list[int] = []
         self._assisted = 0
@@ -52,9 +59,11 @@ class GpuLane:
         self.copy(jobs.nothing(), lambda _: None)
 
     def copy(self, copy: Copy, done: Done) -> None:
-        event, failure = self._event(), None
+        event, failure, total = self._event(), None, 0
+        if copy.tally:
+            total, done = self._tallied(copy.tally, done)
         try:
-            while (status := launch.start(self._queue, self._prepared[copy.jobs][0], copy.cut(), event)) < 0:
+            while (status := launch.start(self._queue, self._prepared[copy.jobs][0], copy.cut(), event, total)) < 0:
                 self._resize_scratch(-2 * status)
             cuda.check(status, "the launch")
         except Exception as error:
@@ -112,6 +121,17 @@ class GpuLane:
 
     def arm(self) -> bool:
         return bool(self._assisted) or not self._running
+
+    def _tallied(self, tally: Tally, done: Done) -> tuple[int, Done]:
+        """A pinned word for a copy's checksum, and a callback that collects it."""
+        index = next(self._turns)
+        self._totals[index] = 0
+
+        def collect(error: Exception | None) -> None:
+            tally.add(self._totals[index])
+            done(error)
+
+        return self._totals.ctypes.data + 8 * index, collect
 
     def _oldest(self) -> _Running | None:
         with self._loop.lock:

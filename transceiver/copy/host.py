@@ -25,7 +25,9 @@ class HostLane:
     def copy(self, copy: Copy, done: Done) -> None:
         def work() -> None:
             try:
-                self._run(copy)
+                for value in self._run(copy):
+                    if copy.tally:
+                        copy.tally.add(value)
             except Exception as error:
                 return self._serial(done, error)
             self._serial(done, None)
@@ -48,14 +50,14 @@ class HostLane:
         self._thread.shutdown()
         self._helpers.shutdown()
 
-    def _run(self, copy: Copy) -> None:
+    def _run(self, copy: Copy) -> list[int]:
+        """Gives each part's checksum."""
         start, stop = copy.span.start, copy.span.stop
         if stop - start <= _SPLIT_BYTES:
-            return cpu.run(copy)
+            return [cpu.run(copy)]
         step = min(4 * _SPLIT_BYTES, -(-(stop - start) // (THREADS * 4096)) * 4096)
         parts = [
             copy._replace(span=copy.span._replace(start=at, stop=min(at + step, stop)), buffer=copy.buffer + at - start)
             for at in range(start, stop, step)
         ]
-        for future in wait([self._helpers.submit(cpu.run, part) for part in parts]).done:
-            future.result()
+        return [future.result() for future in wait([self._helpers.submit(cpu.run, part) for part in parts]).done]

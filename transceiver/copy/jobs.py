@@ -10,8 +10,12 @@ from math import gcd
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from transceiver.cache import CacheSpec, Component, Group
+from transceiver.copy import checksum, convert
+from transceiver.layout import EVERY_TOKEN
 from transceiver.memory import Placement, Tables
 from transceiver.native import compiled
 from transceiver.plan import Piece
@@ -21,14 +25,18 @@ Marks = tuple[int, int, int, int, int]
 Cut = tuple[Ints, Marks, int, int, int, Tables, int]
 """A `Copy` in the plain types that compiled code takes."""
 
-# A job is a piece: UNITS x tokens x ROWS x COLUMNS runs of RUN contiguous bytes, and then its two sides.
-LAYER, GROUP, PER_TOKEN, WINDOW, TOKEN_BYTES, ROWS, COLUMNS, RUN, SOURCE = range(9)
-BASE, PAGE_STRIDE, OFFSET, PAGE_BYTES, PAGES_PER_BLOCK, BLOCK_SIZE, UNIT, TOKEN, ROW, COLUMN, SIDE = range(11)
+# A job is a piece: UNITS x tokens x ROWS x COLUMNS runs of RUN contiguous bytes, and then its two sides. Its tokens are
+# those of a `Deal`. An ITEM of bytes becomes a NEW_ITEM through the table at the address CONVERSION, if there is one.
+LAYER, PER_TOKEN, WINDOW, TOKEN_BYTES, ROWS, COLUMNS, RUN, PERIOD, PHASE, LENGTH = range(10)
+SEED, ITEM, NEW_ITEM, CONVERSION, SHIFT, SOURCE = range(10, 16)
+# On a side, the deal's n-th stretch of tokens starts at LOCAL_PHASE + n x LOCAL_PERIOD, and a run is LOCAL_RUN bytes.
+BASE, PAGE_STRIDE, OFFSET, PAGE_BYTES, PAGES_PER_BLOCK, BLOCK_SIZE, UNIT, TOKEN, ROW, COLUMN = range(10)
+LOCAL_PERIOD, LOCAL_PHASE, LOCAL_RUN, GROUP, SIDE = range(10, 15)
 DESTINATION = SOURCE + SIDE
 JOB = DESTINATION + SIDE
 # A task is what one launch does of a job: bytes START to STOP of its TOKENS tokens from FIRST. Its byte 0 would lie at
-# the address BUFFER, and its tables start at the two TABLE entries.
-INDEX, FIRST, TOKENS, START, STOP, BUFFER, SOURCE_TABLE, DESTINATION_TABLE, TASK = range(9)
+# the address BUFFER, and its tables start at the two TABLE entries. A GPU adds up the checksum in the first task's SUM.
+INDEX, FIRST, TOKENS, START, STOP, BUFFER, SOURCE_TABLE, DESTINATION_TABLE, SUM, TASK = range(10)
 
 ALIGN = 16
 """The widest access of a kernel. A stream is cut only at multiples of it."""
@@ -37,7 +45,10 @@ _UNCUT = 2**31
 
 @dataclass(frozen=True)
 class Mark:
-    """How much of a request exists: layers below `layers` are complete, and the rest have KV below `tokens`."""
+    """How much of a request exists: layers below `layers` are complete, and the rest have KV below `tokens`.
+
+    Layers that follow the model's last count as one more.
+    """
 
     tokens: int = 0
     layers: int = 0
@@ -67,6 +78,7 @@ class Copy(NamedTuple):
     source: Tables = ()
     destination: Tables = ()
     buffer: int = 0
+    tally: checksum.Tally | None = None
 
     def cut(self) -> Cut:
         tokens, since, until, start, stop = self.span
@@ -75,15 +87,34 @@ class Copy(NamedTuple):
 
 
 class Jobs:
-    """Pieces bound to their source, their destination or both. The side left out is a transfer buffer."""
+    """Pieces of `spec` bound to their source, their destination or both. The side left out is a transfer buffer.
 
-    def __init__(self, pieces: Sequence[Piece], source: Placement | None, destination: Placement | None) -> None:
+    The stream has the dtypes of `spec`, which are the source's. A destination with others converts them on `device`.
+    """
+
+    def __init__(
+        self,
+        spec: CacheSpec,
+        pieces: Sequence[Piece],
+        source: Placement | None,
+        destination: Placement | None,
+        device: torch.device,
+    ) -> None:
         self.packs, self.unpacks = destination is None, source is None
-        self.array: Ints = np.array([_job(piece, source, destination) for piece in pieces], np.int64).reshape(-1, JOB)
+        self.checks = False
+        """Whether its copies compute a checksum. Set it before a lane prepares them."""
+        # With the widest elements first, no cut of the stream falls inside one.
+        pieces = sorted(pieces, key=lambda piece: -spec.groups[piece.group].components[piece.component].item_bytes)
+        jobs = [job for piece in pieces for job in _jobs(spec, piece, (source, destination), device)]
+        self.array: Ints = np.array(jobs, np.int64).reshape(-1, JOB)
         self._tables = sum(len(placement.regions) for placement in (source, destination) if placement)
         in_bytes = [side + c for side in (SOURCE, DESTINATION) for c in (BASE, PAGE_STRIDE, OFFSET, PAGE_BYTES)]
         in_bytes += [side + c for side in (SOURCE, DESTINATION) for c in (UNIT, TOKEN, ROW, COLUMN)]
-        self.width = gcd(ALIGN, int(np.gcd.reduce(self.array[:, [RUN, *in_bytes]], axis=None)))
+        converted = self.array[self.array[:, CONVERSION] != 0][:, [ITEM, NEW_ITEM]]
+        self.converts, self.deals = converted.size > 0, any(piece.deal != EVERY_TOKEN for piece in pieces)
+        self.width = gcd(
+            ALIGN, *(int(np.gcd.reduce(a, axis=None)) for a in (self.array[:, [RUN, *in_bytes]], converted))
+        )
 
     def span(self, tokens: int, since: Mark, until: Mark) -> Span:
         """All that lies between two marks."""
@@ -95,62 +126,69 @@ class Jobs:
         return Copy(self, self.span(0, Mark(), Mark()), (np.empty(0, np.int32),) * self._tables)
 
 
-def _job(piece: Piece, source: Placement | None, destination: Placement | None) -> list[int]:
-    placements = [placement for placement in (source, destination) if placement]
-    group = placements[0].shard.spec.groups[piece.group]
+def _jobs(
+    spec: CacheSpec, piece: Piece, placements: tuple[Placement | None, Placement | None], device: torch.device
+) -> list[list[int]]:
+    """One, unless its units lie too far apart for a kernel's 32 bits."""
+    group = spec.groups[piece.group]
     component = group.components[piece.component]
-    rows, columns = (1, *component.shape)[-2:]
-    sides = [_side(piece, placement) if placement else [0] * SIDE for placement in (source, destination)]
-    strided = [side for side, placement in zip(sides, (source, destination), strict=True) if placement]
-    run = component.item_bytes
-    if all(side[COLUMN] == run for side in strided) or columns == 1:
-        run, columns = run * columns, 1
-        if all(side[ROW] == run for side in strided):
+    bound = {end: _side(group, piece, placement) for end, placement in enumerate(placements) if placement}
+    if any(side[UNIT] * piece.units >= _UNCUT // 2 for side, _ in bound.values()):
+        units = [piece._replace(first=piece.first + unit, units=1) for unit in range(piece.units)]
+        return [job for unit in units for job in _jobs(spec, unit, placements, device)]
+    (rows, columns), run = (1, *component.shape)[-2:], 1
+    if all(side[COLUMN] == held.item_bytes for side, held in bound.values()) or columns == 1:
+        run, columns = columns, 1
+        if all(side[ROW] == run * held.item_bytes for side, held in bound.values()):
             run, rows = run * rows, 1
-    for side in strided:
+    for side, held in bound.values():
         # The stride of an axis with one index must not narrow the kernel's accesses.
         side[ROW], side[COLUMN] = side[ROW] * (rows > 1), side[COLUMN] * (columns > 1)
-    head = [
-        piece.layer,
-        piece.group,
-        group.per_token,
-        group.window,
-        piece.units * component.unit_bytes,
-        rows,
-        columns,
-        run,
-    ]
-    return head + sides[0] + sides[1]
+        side[LOCAL_RUN] = run * held.item_bytes
+    new, conversion = bound[1][1] if 1 in bound else component, [0, 0]
+    if new.dtype != component.dtype:
+        dtypes = component.dtype, new.dtype
+        conversion = [convert.table(*dtypes, device).data_ptr(), convert.shift(*dtypes)]
+    head = [min(piece.layer, spec.layers), group.per_token, group.window, piece.units * component.unit_bytes]
+    head += [rows, columns, run * component.item_bytes, *piece.deal]
+    head += [checksum.seed(piece.layer, group.name, component.name, piece.first), component.item_bytes, new.item_bytes]
+    return [head + conversion + [n for end in (0, 1) for n in (bound[end][0] if end in bound else [0] * SIDE)]]
 
 
-def _side(piece: Piece, placement: Placement) -> list[int]:
-    shard, region = placement.shard, placement.regions[piece.group]
-    group = shard.spec.groups[piece.group]
+def _side(sent: Group, piece: Piece, placement: Placement) -> tuple[list[int], Component]:
+    """With the component as that side holds it."""
+    shard, index = placement.shard, placement.shard.spec.index(sent.name)
+    group, region = shard.spec.groups[index], placement.regions[index]
+    component, deal, cut = group.components[piece.component], shard.deal(group), region.pages_per_block > 1
     view = region.views[shard.layers_of(group).index(piece.layer)][piece.component]
     unit, token, *inner = view.strides
-    skipped = piece.first - shard.units(group, group.components[piece.component]).start
-    return [
-        placement.addresses[view.arena] + view.base,
-        view.page_stride,
-        view.offset + skipped * unit,
-        view.page_stride if region.pages_per_block > 1 else _UNCUT,
+    skipped = (piece.first - shard.units(group, component).start) * unit
+    side = [placement.addresses[view.arena] + view.base + skipped * (not cut), view.page_stride]
+    side += [
+        view.offset + skipped * cut,
+        view.page_stride if cut else _UNCUT,
         region.pages_per_block,
         region.block_size,
-        unit,
-        token,
-        *[0, *inner][-2:],
     ]
+    side += [unit * (piece.units > 1), token, *[0, *inner][-2:]]
+    return [*side, deal.below(piece.deal.period), deal.below(piece.deal.phase), 0, index], component
+
+
+@compiled(inline="always")
+def _below(job: Ints, token: int) -> int:
+    return token // job[PERIOD] * job[LENGTH] + min(max(token % job[PERIOD] - job[PHASE], 0), job[LENGTH])
 
 
 @compiled()
 def _gained(job: Ints, marks: Marks) -> tuple[int, int]:
-    """The first token and the count that a job gains between two marks. A state counts as one token."""
+    """The first of its own tokens that a job gains between two marks, and how many. A state counts as one token."""
     tokens, since_tokens, since_layers, until_tokens, until_layers = marks
     whole = tokens if job[PER_TOKEN] else 1
     first = whole if job[LAYER] < since_layers else since_tokens * job[PER_TOKEN]
     last = whole if job[LAYER] < until_layers else until_tokens * job[PER_TOKEN]
     oldest = tokens - job[WINDOW] if job[WINDOW] else 0
-    return max(first, oldest), max(last, oldest) - max(first, oldest)
+    first, last = _below(job, max(first, oldest)), _below(job, max(last, oldest))
+    return first, last - first
 
 
 @compiled()
@@ -169,7 +207,7 @@ def tasks_and_tables(cut: Cut) -> tuple[Ints, NDArray[np.int32]]:
     for index in range(len(tables)):
         starts[index + 1] = starts[index] + len(tables[index])
     joined = np.concatenate(tables)
-    tasks = np.empty((len(jobs), TASK), np.int64)
+    tasks = np.zeros((len(jobs), TASK), np.int64)
     count = position = 0
     for index in range(len(jobs)):
         job, task = jobs[index], tasks[count]
@@ -178,8 +216,8 @@ def tasks_and_tables(cut: Cut) -> tuple[Ints, NDArray[np.int32]]:
         task[START], task[STOP] = max(start - position, 0), min(stop - position, size)
         if task[START] < task[STOP]:
             task[INDEX], task[FIRST], task[TOKENS], task[BUFFER] = index, first, tokens, buffer + position - start
-            task[SOURCE_TABLE] = starts[job[GROUP]]
-            task[DESTINATION_TABLE] = starts[min(sources + job[GROUP], len(starts) - 1)]
+            task[SOURCE_TABLE] = starts[job[SOURCE + GROUP]]
+            task[DESTINATION_TABLE] = starts[min(sources + job[DESTINATION + GROUP], len(starts) - 1)]
             count += 1
         position += size
     return tasks[:count], joined

@@ -6,6 +6,7 @@ It counts in words of WIDTH bytes, so that its divisions are 32-bit.
 import triton
 import triton.language as tl
 
+from transceiver.copy import checksum
 from transceiver.copy import jobs as j
 from transceiver.copy.jobs import Jobs
 
@@ -13,23 +14,36 @@ TILE = 512
 WARPS = 4
 
 # A kernel may read only those globals that are marked constant.
-JOB, ROWS, COLUMNS, RUN, SOURCE, DESTINATION = map(
-    tl.constexpr, (j.JOB, j.ROWS, j.COLUMNS, j.RUN, j.SOURCE, j.DESTINATION)
+ROWS, COLUMNS, RUN, PERIOD, PHASE, LENGTH, SEED, ITEM, NEW_ITEM, CONVERSION, SHIFT, SOURCE = map(
+    tl.constexpr, range(j.ROWS, j.SOURCE + 1)
 )
 BASE, PAGE_STRIDE, OFFSET, PAGE_BYTES, PAGES_PER_BLOCK, BLOCK_SIZE, UNIT, TOKEN, ROW, COLUMN = map(
-    tl.constexpr, range(j.SIDE)
+    tl.constexpr, range(j.COLUMN + 1)
 )
-INDEX, FIRST, TOKENS, START, STOP, BUFFER, SOURCE_TABLE, DESTINATION_TABLE, TASK = map(tl.constexpr, range(j.TASK + 1))
+LOCAL_PERIOD, LOCAL_PHASE, DESTINATION, JOB = map(tl.constexpr, (j.LOCAL_PERIOD, j.LOCAL_PHASE, j.DESTINATION, j.JOB))
+INDEX, FIRST, TOKENS, START, STOP, BUFFER, SOURCE_TABLE, DESTINATION_TABLE, SUM, TASK = map(
+    tl.constexpr, range(j.TASK + 1)
+)
+PER_UNIT, PER_TOKEN, STEP, MIX_1, MIX_2 = map(
+    tl.constexpr, (checksum.PER_UNIT, checksum.PER_TOKEN, checksum.STEP, *checksum.MIX)
+)
 
 
-def constants(jobs: Jobs) -> tuple[bool, bool, int, int, int]:
+def constants(jobs: Jobs) -> tuple[int, ...]:
     """The compile-time arguments: one kernel is built for each distinct result."""
-    return jobs.packs, jobs.unpacks, jobs.width, max(32, triton.next_power_of_2(len(jobs.array))), TILE
+    tasks = max(32, triton.next_power_of_2(len(jobs.array)))
+    return jobs.packs, jobs.unpacks, jobs.deals, jobs.converts, jobs.checks, jobs.width, tasks, TILE
 
 
 @triton.jit
 def _words(address: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     return (tl.load(address) // WIDTH).to(tl.uint32)
+
+
+@triton.jit
+def _each(address: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """One value in every lane. Triton's interpreter cannot make a mask from a scalar."""
+    return tl.zeros([TILE], tl.int64) + tl.load(address)
 
 
 @triton.jit
@@ -66,6 +80,48 @@ def _pointers(address: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     return pointers
 
 
+@triton.jit
+def _dealt(job: tl.tensor, period: tl.tensor, phase: tl.tensor, token: tl.tensor, DEALS: tl.constexpr) -> tl.tensor:
+    """From the job's own count of its tokens to a side's, or to the request's."""
+    if DEALS:
+        length = _words(job + LENGTH, 1)
+        turn = token // length
+        token = turn * _words(period, 1) + _words(phase, 1) + (token - turn * length)
+    return token
+
+
+@triton.jit
+def _checksum(
+    job: tl.tensor, data: tl.tensor, unit: tl.tensor, token: tl.tensor, word: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """`word` counts from the start of its row."""
+    key = _words(job + SEED, 1) + unit * PER_UNIT + token * PER_TOKEN
+    key = (key ^ (key >> 15)) * MIX_1
+    key = (key ^ (key >> 12)) * MIX_2
+    key = (key ^ (key >> 15)) | 1
+    if WIDTH >= 4:
+        index = word[:, None] * (WIDTH // 4) + tl.arange(0, WIDTH // 4)[None, :].to(tl.uint32)
+        value = data.to(tl.uint32, bitcast=True)
+    else:
+        byte = word[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :].to(tl.uint32)
+        index = byte // 4
+        value = data.to(tl.uint8, bitcast=True).to(tl.uint32) << (byte % 4 * 8)
+    return tl.sum(value.to(tl.uint64) * (key[:, None] + index * STEP).to(tl.uint64)).to(tl.int64, bitcast=True)
+
+
+@triton.jit
+def _convert(job: tl.tensor, source: tl.tensor, destination: tl.tensor, live: tl.tensor, TILE: tl.constexpr) -> None:
+    item, new, shift = _each(job + ITEM, TILE), _each(job + NEW_ITEM, TILE), _words(job + SHIFT, 1)
+    bits = tl.load(source.to(tl.pointer_type(tl.uint8)), mask=live & (item == 1), other=0).to(tl.uint32)
+    bits |= tl.load(source.to(tl.pointer_type(tl.uint16)), mask=live & (item == 2), other=0).to(tl.uint32)
+    bits |= tl.load(source.to(tl.pointer_type(tl.uint32)), mask=live & (item == 4), other=0)
+    index = (bits >> shift) | (bits >> shift << shift != bits).to(tl.uint32)
+    value = tl.load(tl.load(job + CONVERSION).to(tl.pointer_type(tl.int32)) + index.to(tl.int32), mask=live, other=0)
+    tl.store(destination.to(tl.pointer_type(tl.int8)), value.to(tl.int8), mask=live & (new == 1))
+    tl.store(destination.to(tl.pointer_type(tl.int16)), value.to(tl.int16), mask=live & (new == 2))
+    tl.store(destination.to(tl.pointer_type(tl.int32)), value, mask=live & (new == 4))
+
+
 @triton.jit(do_not_specialize=["count"])
 def move(
     jobs: tl.tensor,
@@ -73,6 +129,9 @@ def move(
     count: tl.tensor,
     PACKS: tl.constexpr,
     UNPACKS: tl.constexpr,
+    DEALS: tl.constexpr,
+    CONVERTS: tl.constexpr,
+    CHECKS: tl.constexpr,
     WIDTH: tl.constexpr,
     MAX_TASKS: tl.constexpr,
     TILE: tl.constexpr,
@@ -107,10 +166,28 @@ def move(
         source = tl.load(task + BUFFER) + position.to(tl.int64) * WIDTH
         destination = source
         if not UNPACKS:
-            table = tables + tl.load(task + SOURCE_TABLE)
-            source = _locate(job + SOURCE, table, unit, token, row, column, word, WIDTH)
+            side, table = job + SOURCE, tables + tl.load(task + SOURCE_TABLE)
+            held = _dealt(job, side + LOCAL_PERIOD, side + LOCAL_PHASE, token, DEALS)
+            source = _locate(side, table, unit, held, row, column, word, WIDTH)
+        live, new_word = wanted < stop, word
+        plain = live
+        if CONVERTS:
+            # An element is one word or more, and the lane of its first converts it.
+            item = tl.maximum(_words(job + ITEM, WIDTH), 1).to(tl.uint32)
+            converts = _each(job + CONVERSION, TILE) != 0
+            new_word = tl.where(converts, word // item * _words(job + NEW_ITEM, WIDTH), word)
+            plain = live & (_each(job + CONVERSION, TILE) == 0)
         if not PACKS:
-            table = tables + tl.load(task + DESTINATION_TABLE)
-            destination = _locate(job + DESTINATION, table, unit, token, row, column, word, WIDTH)
-        live = (wanted < stop)[:, None]
-        tl.store(_pointers(destination, WIDTH), tl.load(_pointers(source, WIDTH), mask=live), mask=live)
+            side, table = job + DESTINATION, tables + tl.load(task + DESTINATION_TABLE)
+            held = _dealt(job, side + LOCAL_PERIOD, side + LOCAL_PHASE, token, DEALS)
+            destination = _locate(side, table, unit, held, row, column, new_word, WIDTH)
+        if CHECKS:
+            data = tl.load(_pointers(source, WIDTH), mask=live[:, None], other=0)
+            whole = _dealt(job, job + PERIOD, job + PHASE, token, DEALS)
+            total = _checksum(job, data, unit, whole, (row * columns + column) * run + word, WIDTH)
+            tl.atomic_add(launch.to(tl.pointer_type(tl.int64)) + SUM, total, sem="relaxed")
+        else:
+            data = tl.load(_pointers(source, WIDTH), mask=live[:, None])
+        tl.store(_pointers(destination, WIDTH), data, mask=plain[:, None])
+        if CONVERTS:
+            _convert(job, source, destination, live & converts & (word % item == 0), TILE)

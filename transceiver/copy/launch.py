@@ -19,12 +19,13 @@ _FUNCTIONS = (
     "cuCtxPushCurrent_v2",
     "cuCtxPopCurrent_v2",
     "cuMemcpyHtoDAsync_v2",
+    "cuMemcpyDtoHAsync_v2",
     "cuLaunchKernel",
     "cuEventRecord",
     "cuStreamWaitEvent",
     "cuEventQuery",
 )
-PUSH, POP, UPLOAD, LAUNCH, RECORD, WAIT, QUERY, CONTEXT, STREAM, SCRATCH, SCRATCH_BYTES = range(11)
+PUSH, POP, UPLOAD, DOWNLOAD, LAUNCH, RECORD, WAIT, QUERY, CONTEXT, STREAM, SCRATCH, SCRATCH_BYTES = range(12)
 # A program is an array of these: a compiled kernel, and the jobs that it is for, on the device.
 FUNCTION, THREADS, SHARED_BYTES, JOBS, WIDTH, TILE = range(6)
 
@@ -55,8 +56,11 @@ def lay_out(cut: Cut, width: int, tile: int) -> tuple[NDArray[np.int32], int, in
 
 
 @compiled()
-def start(queue: Ints, program: Ints, cut: Cut, event: int) -> int:
-    """Returns the driver's status, or minus the scratch bytes that it needs. `event` marks the copy's end."""
+def start(queue: Ints, program: Ints, cut: Cut, event: int, total: int) -> int:
+    """Returns the driver's status, or minus the scratch bytes that it needs.
+
+    `event` marks the copy's end. Its checksum is then at the pinned address `total`, unless that is 0.
+    """
     array, tasks, tiles = lay_out(cut, program[WIDTH], program[TILE])
     if array.nbytes > queue[SCRATCH_BYTES]:
         return -array.nbytes
@@ -69,6 +73,8 @@ def start(queue: Ints, program: Ints, cut: Cut, event: int) -> int:
     # The driver has read pageable memory by the time that this returns.
     status = status or native.call(queue[UPLOAD], (queue[SCRATCH], array.ctypes.data, array.nbytes, stream))
     status = status or native.call(queue[LAUNCH], (program[FUNCTION], *shape, stream, parameters.ctypes.data, 0))
+    if total and tasks:
+        status = status or native.call(queue[DOWNLOAD], (total, queue[SCRATCH] + 8 * j.SUM, 8, stream))
     status = status or native.call(queue[RECORD], (event, stream))
     native.call(queue[POP], (values.ctypes.data,))
     _keep(array, values, parameters)

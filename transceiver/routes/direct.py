@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from transceiver import sharing
+from transceiver.cache import CacheSpec
 from transceiver.copy.jobs import Copy, Jobs
 from transceiver.copy.lane import Lane
 from transceiver.errors import LeaseLost, SetupError, TransferError
@@ -18,7 +19,9 @@ from transceiver.routes.inflow import Inflow
 class Direct:
     name = "direct"
 
-    def __init__(self, export: Export, source: Shard, pieces: Sequence[Piece], memory: Memory, lane: Lane) -> None:
+    def __init__(
+        self, export: Export, source: Shard, spec: CacheSpec, pieces: Sequence[Piece], memory: Memory, lane: Lane
+    ) -> None:
         """Raises `Unmappable` where the two ranks cannot share memory."""
         self._lane = lane
         self.transport = "cuda_ipc" if memory.device.type == "cuda" else "shm"
@@ -26,7 +29,7 @@ class Direct:
         self._mappings = [sharing.attach(handle, memory.device) for handle in export.arenas]
         addresses = tuple(mapping.address for mapping in self._mappings)
         self._source = Placement(source, export.regions, addresses, tuple(handle.size for handle in export.arenas))
-        self.jobs = Jobs(pieces, self._source, memory.placement)
+        self.jobs = Jobs(spec, pieces, self._source, memory.placement, memory.device)
         lane.prepare(self.jobs)
 
     def accept(self, flow: Inflow) -> None:

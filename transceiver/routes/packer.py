@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from transceiver.buffer import Slot, TransferBuffer
+from transceiver.copy.checksum import Tally
 from transceiver.copy.jobs import ALIGN, Copy, Jobs, Mark, Span
 from transceiver.copy.lane import Lane
 from transceiver.errors import ProtocolError, TransferError
@@ -43,10 +44,11 @@ class Packer:
         self._send, self._broken, self._clock = send, broken, clock
         self._tag = request.first_tag
         self._chunk_bytes = min(buffer.chunk_bytes, request.chunk_bytes) // ALIGN * ALIGN
-        if self._chunk_bytes <= 0:
-            raise ProtocolError(f"a receiver asked for chunks of {request.chunk_bytes} bytes")
+        if self._chunk_bytes <= 0 or not 0 <= self._tag < 1 << 63:
+            raise ProtocolError(f"a receiver asked for chunks of {request.chunk_bytes} bytes from the tag {self._tag}")
         self._sending = 0
         self._moved = self._clock()
+        jobs.checks = request.checksum
         lane.prepare(jobs)
         self._endpoint = ucx.connect(request.address, self._check)
         buffer.request(min(self._chunk_bytes, _WARM_BYTES), self._warm)
@@ -86,17 +88,19 @@ class Packer:
             return slot.release()
         chunk = stream.step._replace(stop=stream.step.start + slot.size)
         stream.step = stream.step._replace(start=chunk.stop)
-        copy = Copy(self._jobs, chunk, source=stream.offer.tables, buffer=slot.address)
-        self._lane.copy(copy, partial(self._packed, stream, chunk, slot))
+        tally = Tally() if self._jobs.checks else None
+        copy = Copy(self._jobs, chunk, source=stream.offer.tables, buffer=slot.address, tally=tally)
+        self._lane.copy(copy, partial(self._packed, stream, copy, slot))
         self._queue(stream)
 
-    def _packed(self, stream: _Stream, chunk: Span, slot: Slot, error: Exception | None) -> None:
+    def _packed(self, stream: _Stream, copy: Copy, slot: Slot, error: Exception | None) -> None:
         if error:
             stream.offer.fail(TransferError(f"packing failed: {error}"))
         if stream.offer.done:
             # The blocks may have been reused under the copy, so these bytes go nowhere.
             return slot.release()
-        header = Chunk(stream.offer.key, stream.id, chunk.until, chunk.start, chunk.stop)
+        span, checksum = copy.span, copy.tally.value if copy.tally else 0
+        header = Chunk(stream.offer.key, stream.id, span.until, span.start, span.stop, self._tag, checksum)
         self._post(header, slot, partial(self._sent, stream, slot.size))
 
     def _sent(self, stream: _Stream, size: int) -> None:

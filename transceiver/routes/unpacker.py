@@ -9,15 +9,17 @@ from collections.abc import Callable
 from functools import partial
 
 from transceiver.buffer import Slot, TransferBuffer
+from transceiver.copy.checksum import Tally
 from transceiver.copy.jobs import ALIGN, Copy, Jobs, Span
 from transceiver.copy.lane import Done, Lane
-from transceiver.errors import TransferError
-from transceiver.messages import Ask, Chunk, Message, OpenUcx
+from transceiver.errors import Corrupted, ProtocolError, TransferError
+from transceiver.messages import Ask, Chunk, Message, OpenUcx, Welcome
+from transceiver.network import WITHIN_A_HOST
 from transceiver.routes.inflow import Inflow
 from transceiver.ucx import Arrival, Ucx
 
-_MAX_AHEAD = 1 << 12
-"""A sender's buffer has fewer slots than this, so no message is further ahead of its header."""
+_MAX_AHEAD = _MAX_HEADERS = 1 << 16
+"""How far a link's UCX messages may be ahead of their headers, and the reverse. UCX sends small ones unasked."""
 
 Use = Callable[[Arrival, Slot, Exception | None], None]
 
@@ -37,19 +39,19 @@ class Unpacker:
         lane: Lane,
         buffer: TransferBuffer,
         ucx: Ucx,
-        sender: bytes,
+        welcome: Welcome,
+        checksum: bool | None,
         send: Callable[[Message], None],
         ready: Done,
     ) -> None:
+        """`ready` is called once the link is warm, and again if it breaks."""
         self.jobs, self._buffer, self._ucx, self._send, self._ready = jobs, buffer, ucx, send, ready
         # UCX lets anyone connect. Only a sender that has passed the handshake learns the tags that are accepted.
-        self._tag = secrets.randbits(63)
+        self._tag = self._first_tag = secrets.randbits(62)
         self._uses: deque[Use] = deque()
         self._arrivals: dict[int, Arrival] = {}
-        lane.prepare(jobs)
         # Nothing is sent through it. UCX joins it to the sender's, so closing it ends a receive that has stalled.
-        self._endpoint = ucx.connect(sender, lambda error: ready(error) if error else None)
-        send(OpenUcx(ucx.address, self._tag, buffer.chunk_bytes))
+        self._endpoint = ucx.connect(welcome.ucx, partial(self._connected, lane, {checksum, welcome.checksum}))
 
     @property
     def transport(self) -> str:
@@ -73,6 +75,9 @@ class Unpacker:
         self._ucx.disconnect(self._endpoint)
 
     def on_warm(self) -> None:
+        if self._tag + len(self._uses) != self._first_tag:
+            raise ProtocolError("an unexpected Warm")
+
         def use(arrival: Arrival, slot: Slot, error: Exception | None) -> None:
             slot.release()
             self._ready(error)
@@ -81,13 +86,27 @@ class Unpacker:
         self._pair()
 
     def on_chunk(self, flow: Inflow | None, chunk: Chunk) -> None:
+        if chunk.tag < self._tag + len(self._uses):
+            raise ProtocolError("a chunk's header came twice")
+        if chunk.tag > self._tag + len(self._uses) or len(self._uses) >= _MAX_HEADERS:
+            return self._ready(TransferError("its headers and its messages are out of step"))
         span = self._follow(flow, chunk) if flow else None
-        self._uses.append(partial(self._unpack, flow, span) if flow and span else drop)
+        self._uses.append(partial(self._unpack, flow, span, chunk.checksum) if flow and span else drop)
         self._pair()
 
     def on_arrival(self, arrival: Arrival) -> None:
         self._arrivals[arrival.tag] = arrival
         self._pair()
+
+    def _connected(self, lane: Lane, wishes: set[bool | None], error: Exception | None) -> None:
+        if error:
+            return self._ready(error)
+        self.jobs.checks = True in wishes or (None in wishes and self.transport not in WITHIN_A_HOST)
+        try:
+            lane.prepare(self.jobs)
+        except Exception as failure:  # A kernel may fail to compile. Nobody should wait for the deadline.
+            return self._ready(failure)
+        self._send(OpenUcx(self._ucx.address, self._tag, self._buffer.chunk_bytes, self.jobs.checks))
 
     def _pair(self) -> None:
         while self._uses and self._tag in self._arrivals:
@@ -114,11 +133,17 @@ class Unpacker:
         flow.taken = step._replace(start=chunk.stop)
         return step._replace(stop=chunk.stop)
 
-    def _unpack(self, flow: Inflow, span: Span, arrival: Arrival, slot: Slot, error: Exception | None) -> None:
+    def _unpack(
+        self, flow: Inflow, span: Span, checksum: int, arrival: Arrival, slot: Slot, error: Exception | None
+    ) -> None:
+        tally = Tally() if self.jobs.checks else None
+
         def done(written: bool) -> None:
+            if written and tally and tally.value != checksum:
+                flow.landing.fail(Corrupted(f"a chunk of {flow.landing.key!r} does not have the sender's checksum"))
             flow.landed += arrival.size * written
             slot.release()
 
         if error or arrival.size != span.stop - span.start:
             flow.landing.fail(TransferError(f"UCX could not receive: {error or 'a chunk has the wrong size'}"))
-        flow.landing.write(Copy(self.jobs, span, destination=flow.landing.tables, buffer=slot.address), done)
+        flow.landing.write(Copy(self.jobs, span, (), flow.landing.tables, slot.address, tally), done)

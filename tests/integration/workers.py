@@ -10,7 +10,6 @@ from disagg.engine.options import Options
 from disagg.engine.pair import Pair
 from disagg.models import seeded
 from disagg.models.source import open_model
-from tests.integration.cluster import Cluster
 from transceiver.layout import Layout
 
 # Against transformers in fp32. In bf16 the bound is on the median token, since rounding may flip an expert's choice.
@@ -70,14 +69,3 @@ class Workers:
         assert sum(flow.kv_bytes + flow.state_bytes for flow in answer.transfer.flows) == held
         assert pair.options.route in ("auto", *{flow.route for flow in answer.transfer.flows})
         return answer
-
-
-@pytest.fixture(scope="session")
-def workers(device, request):
-    return Workers(device, request.config.getoption("--dtype"), request.config.getoption("--multi-gpu"))
-
-
-@pytest.fixture
-def cluster(tmp_path, checkpoint, device):
-    with Cluster(tmp_path, checkpoint("nemotron-moe"), device.type) as cluster:
-        yield cluster

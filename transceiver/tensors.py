@@ -1,0 +1,77 @@
+"""Describes an engine's own tensors as memory. Nothing is copied, and they may have any strides."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from math import prod
+
+import torch
+from torch import Tensor
+
+from transceiver import sharing
+from transceiver.cache import Component, Group
+from transceiver.errors import SetupError
+from transceiver.layout import Shard
+from transceiver.memory import Memory, Region, View
+
+Tensors = Mapping[str, Mapping[str, Iterable[Tensor]]]
+"""By group and then by component, a tensor for each of the group's layers on this rank."""
+
+
+def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
+    """A tensor that another process on this host can map, so that it can be sent by the direct route."""
+    return sharing.allocate(prod(shape) * dtype.itemsize, torch.device(device)).view(dtype).view(*shape)
+
+
+def register(shard: Shard, tensors: Tensors) -> Memory:
+    """Each tensor is a view as [block, token, unit, *shape], or for a state as [slot, unit, *shape]."""
+    arenas: dict[int, Tensor] = {}
+    _check_names("groups", tensors, [group.name for group in shard.spec.groups])
+    regions = [_region(shard, group, tensors.get(group.name, {}), arenas) for group in shard.spec.groups]
+    return Memory(shard, list(arenas.values()) or [zeros([16], torch.uint8)], regions)
+
+
+def _check_names(what: str, given: Iterable[str], known: Sequence[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise SetupError(f"{name!r} is none of this cache's {what}, which are {', '.join(known)}")
+
+
+def _region(shard: Shard, group: Group, given: Mapping[str, Iterable[Tensor]], arenas: dict[int, Tensor]) -> Region:
+    _check_names(f"{group.name} components", given, [each.name for each in group.components])
+    layers, columns, sizes = len(shard.layers_of(group)), [], set()
+    for component in group.components:
+        name, tensors = f"{group.name}.{component.name}", list(given.get(component.name, ()))
+        if len(tensors) != layers:
+            raise SetupError(
+                f"{name} has {len(tensors)} tensors; give one for each of its {layers} layers on this rank"
+            )
+        checked = [_blocks(name, tensor, group, component, len(shard.units(group, component))) for tensor in tensors]
+        sizes |= {tensor.shape[:2] for tensor in checked}
+        columns.append([_view(tensor, arenas) for tensor in checked])
+    if len(sizes) > 1:
+        raise SetupError(f"the {group.name} tensors share a block table, so give them all the same blocks and tokens")
+    pages, block_size = sizes.pop() if sizes else (1, 1)
+    return Region(block_size, 1, pages, tuple(zip(*columns, strict=True)))
+
+
+def _blocks(name: str, tensor: Tensor, group: Group, component: Component, units: int) -> Tensor:
+    """With a state's slot as a block of one token."""
+    lead, inner = ["block", "token"] if group.per_token else ["slot"], [units, *component.shape]
+    if list(tensor.shape[len(lead) :]) != inner or not tensor.numel():
+        wanted = ", ".join(map(str, [*lead, *inner]))
+        raise SetupError(f"a tensor of {name} has the shape {list(tensor.shape)}; view it as [{wanted}]")
+    if tensor.dtype != getattr(torch, component.dtype):
+        raise SetupError(f"a tensor of {name} is {tensor.dtype}, and the cache's description says {component.dtype}")
+    if any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+        raise SetupError(f"a tensor of {name} is expanded, so its elements share memory; give the real one")
+    return tensor if group.per_token else tensor[:, None]
+
+
+def _view(tensor: Tensor, arenas: dict[int, Tensor]) -> View:
+    storage, size = tensor.untyped_storage(), tensor.element_size()
+    if storage.data_ptr() not in arenas:
+        arenas[storage.data_ptr()] = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+    page, token, unit, *inner = (
+        stride * size * (n > 1) for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    arena = list(arenas).index(storage.data_ptr())
+    return View(arena, int(tensor.storage_offset()) * size, page, 0, (unit, token, *inner))
