@@ -4,7 +4,7 @@ RUN ?= .venv/bin/python -m
 PROTO_OUT ?= .
 INSTALLED := $(if $(findstring .venv/,$(RUN)),.venv/installed)
 
-.PHONY: install demo test lint test-gpu test-multi-gpu test-cluster test-deploy test-install bench proto
+.PHONY: install demo test lint test-gpu test-multi-gpu test-cluster test-deploy test-long soak test-install bench proto
 
 install: $(INSTALLED)
 
@@ -36,6 +36,12 @@ test-cluster: install
 test-deploy: install
 	tests/deploy/install-tools
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(RUN) pytest -m deploy -rs $(PYTEST_FLAGS)
+
+test-long: install
+	$(RUN) pytest -n auto -m '' tests/simulation tests/test_fuzz.py $(PYTEST_FLAGS)
+
+soak: install
+	$(RUN) pytest -s -m soak $(PYTEST_FLAGS)
 
 test-install: install
 	$(RUN) pytest -m install

@@ -31,7 +31,9 @@ RUN pip install '/source[engine]'
 FROM runtime
 COPY --from=build /opt/disagg /opt/disagg
 # Only /models and /tmp are written, so the root file system can be read-only.
-ENV PATH=/opt/disagg/bin:$PATH HF_HOME=/models XDG_CACHE_HOME=/tmp/cache NUMBA_CACHE_DIR=/tmp/cache/numba \
+# Some clusters mount the driver at /usr/local/nvidia, and leave the paths to the image.
+ENV PATH=/opt/disagg/bin:$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    HF_HOME=/models XDG_CACHE_HOME=/tmp/cache NUMBA_CACHE_DIR=/tmp/cache/numba \
     TRITON_HOME=/tmp/cache CUDA_CACHE_PATH=/tmp/cache/cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001:10001
 WORKDIR /home/disagg

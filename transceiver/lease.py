@@ -4,6 +4,7 @@ The sender clears the word before it reuses the blocks. A receiver that reads th
 still set, therefore knows that it copied the right bytes, with no round trip.
 """
 
+import secrets
 from dataclasses import dataclass
 from itertools import count
 
@@ -23,13 +24,13 @@ class Lease:
 
 
 class LeaseTable:
-    """The sender's words. No value is ever used twice."""
+    """The sender's words. No value is used twice, even by another start of the sender."""
 
     def __init__(self) -> None:
         self._memory = sharing.allocate(8 * MAX_LEASES, torch.device("cpu"))
         self._words = self._memory.numpy().view(np.int64)
         self._free = list(range(MAX_LEASES))
-        self._values = count(1)
+        self._values = count(1 + secrets.randbits(62))
         self.handle = sharing.export(self._memory)
 
     def grant(self) -> Lease:

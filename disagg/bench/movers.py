@@ -70,7 +70,8 @@ class Transceiver(Mover):
 
     def open(self, message: Open) -> Card:
         kind = Sender if self.task.role == "context" else Receiver
-        settings = Settings("ucx" if self.task.method == "ucx" else "direct", self.task.buffer_bytes, timeout=300)
+        method, checksum = self.task.method, self.task.method == "ucx-checksum" or None
+        settings = Settings("direct" if method == "direct" else "ucx", self.task.buffer_bytes, 300, checksum=checksum)
         self._rank: Sender | Receiver = kind(self._contents.pool.memory, settings, message.leader)
         self.buffer_bytes = self._rank.buffer.data.nbytes if self._rank.buffer else 0
         return Card(self._rank.address)

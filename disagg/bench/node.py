@@ -15,6 +15,7 @@ _MOVERS: dict[str, type[Mover]] = {
     "copy": PlainCopy,
     "direct": Transceiver,
     "ucx": Transceiver,
+    "ucx-checksum": Transceiver,
     "nixl": Nixl,
     "nixl-large-blocks": Nixl,
 }

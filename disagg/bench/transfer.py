@@ -112,7 +112,7 @@ class _Trial:
         self._tell(self._receivers, m.Arm(round))
         timed = self._ask(dict.fromkeys(self._receivers, m.Go(time.monotonic() + _LEAD_SECONDS)))
         # Our rank 0 commits once every rank has all its bytes. The other methods are done when their last rank is.
-        ends = [timed[self._receivers[0]]] if self._method in ("direct", "ucx") else timed.values()
+        ends = [timed[self._receivers[0]]] if self._method.startswith(("direct", "ucx")) else timed.values()
         return max(each.end for each in ends) - min(each.start for each in timed.values())
 
     def _check(self) -> list[m.Checked]:

@@ -8,6 +8,7 @@ from transceiver.layout import Layout
 from transceiver.plan import Volume, plan
 
 METHODS = ("copy", "direct", "ucx", "nixl", "nixl-large-blocks")
+ON_REQUEST = ("ucx-checksum",)
 WORKLOADS = {
     "A": ("Qwen3-Next-80B-A3B", "tp=2", "tp=1", 32768),
     "B": ("Nemotron-3-Super", "tp=1", "tp=4", 1024),

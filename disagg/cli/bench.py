@@ -34,7 +34,7 @@ def transfer(
     tokens: Annotated[int | None, Option(min=1, help="Replaces its length.")] = None,
     concurrent: Annotated[int, Option(min=1, max=4096, help="Transfers at once.")] = 1,
     method: Annotated[
-        list[str] | None, Option(help="copy, direct, ucx, nixl or nixl-large-blocks. By default all.")
+        list[str] | None, Option(help="copy, direct, ucx, nixl or nixl-large-blocks, by default all; or ucx-checksum.")
     ] = None,
     runs: Annotated[int, Option(min=1, help="The most timed runs. A slow method stops at 5 once it has had 3 s.")] = 21,
     device: options.Device = None,
@@ -47,12 +47,12 @@ def transfer(
 
     preload()
     from disagg.bench import transfer as bench
-    from disagg.bench.workloads import METHODS, WORKLOADS, Workload
+    from disagg.bench.workloads import METHODS, ON_REQUEST, WORKLOADS, Workload
 
     chosen = {name: WORKLOADS[name] for name in _among("workload", [n.upper() for n in workload or []], WORKLOADS)}
     if model:
         chosen = (chosen if workload else {}) | {model: (model, "tp=1", "tp=1", 4096)}
-    methods, where = _among("method", method, METHODS), options.device_name(device)
+    methods, where = _among("method", method or list(METHODS), METHODS + ON_REQUEST), options.device_name(device)
     buffer_bytes = parse_size(transfer_buffer_size) if transfer_buffer_size else None
     if chart and (chart.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(chart.parent, os.W_OK)):
         raise DisaggError(f"cannot draw into {str(chart)!r}; name a .png, .svg or .pdf file in a folder that exists")

@@ -42,6 +42,8 @@ class EngineFlags:
     chunk_size: Annotated[int, Option(min=1, help="Tokens in a prefill chunk.")] = 2048
     overlap: Annotated[bool, Option(help="Let the cache leave while prefill runs.")] = True
     transfer_timeout: Annotated[float, Option(min=0.001, help="Seconds that a transfer may go without progress.")] = 600
+    step_timeout: Annotated[float, Option(min=1, help="Seconds after which a step counts as hung.")] = 600
+    checksum: Annotated[bool | None, Option(help="Check the UCX route's bytes. By default, over a network.")] = None
 
     def open(self, model: str, **more: Any) -> tuple["Model", "Options"]:
         """Mistakes in the flags show before the seconds that imports take."""
@@ -74,5 +76,7 @@ class EngineFlags:
             chunk_tokens=self.chunk_size,
             overlap=self.overlap,
             transfer_timeout=self.transfer_timeout,
+            step_timeout=self.step_timeout,
+            checksum=self.checksum,
             **more,
         )

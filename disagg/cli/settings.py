@@ -23,7 +23,7 @@ class Configurable(typer.core.TyperCommand):
         parameters = {parameter.name: parameter for parameter in self.params if parameter.name}
         if not given.get("help"):
             for name, parameter in parameters.items():
-                parameter.envvar = PREFIX + name.upper()
+                parameter.envvar = PREFIX + name.upper() if PREFIX + name.upper() in _ours() else None
             commands = [each for each in ctx.parent.command.commands.values() if isinstance(each, Configurable)]
             _check_environment({p.name or "" for each in commands for p in each.params} | {*_ONLY_IN_THE_ENVIRONMENT})
             if path := given.get("config") or os.environ.get(f"{PREFIX}CONFIG"):
@@ -32,11 +32,16 @@ class Configurable(typer.core.TyperCommand):
         return super().parse_args(ctx, args)
 
 
+def _ours() -> list[str]:
+    """Kubernetes sets DISAGG_PORT=tcp://... for a Service named disagg."""
+    return [name for name, value in os.environ.items() if name.startswith(PREFIX) and not value.startswith("tcp://")]
+
+
 def _check_environment(names: set[str]) -> None:
     """Kubernetes and scripts set variables of their own with our prefix, so only a near miss is a mistake."""
-    for variable in os.environ:
+    for variable in _ours():
         name = variable.removeprefix(PREFIX).lower()
-        if variable.startswith(PREFIX) and name not in names:
+        if name not in names:
             for near in difflib.get_close_matches(name, names, 1, 0.8):
                 raise DisaggError(f"there is no setting {variable}; did you mean {PREFIX}{near.upper()}?")
 

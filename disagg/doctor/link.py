@@ -1,5 +1,6 @@
 """Times a real transfer between two running workers."""
 
+import asyncio
 import time
 import uuid
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from disagg.errors import DisaggError
 from disagg.service.errors import Failure
 from disagg.service.router.attempt import Attempt
 from disagg.service.router.pairs import mismatch
-from disagg.service.router.peer import Peer
+from disagg.service.router.peer import POLL_SECONDS, Peer
 from disagg.service.rpc import worker_pb2 as pb
 from transceiver.address import Address, resolve
 from transceiver.secret import Secret
@@ -56,6 +57,14 @@ async def _reach(role: Role, address: Address, secrets: Sequence[Secret], stack:
     await peer.refresh(secrets)
     if peer.problem:
         raise DisaggError(f"cannot use {address.endpoint} as the {role} worker: {peer.problem}")
+
+    async def watch() -> None:
+        """A status that does not come ends its calls."""
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            await peer.refresh(secrets)
+
+    stack.callback(asyncio.create_task(watch()).cancel)
     return peer
 
 

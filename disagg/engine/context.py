@@ -35,7 +35,7 @@ class ContextScheduler(Scheduler):
             step,
             release=drain(self._release),
             seal=tuple(token for token in drain(self._seal) if token.key in self._holdings),
-            orders=self._allocator.cache.orders.drain(),
+            orders=self._orders(),
             admit=(admit,) if admit else (),
         )
 

@@ -1,5 +1,6 @@
 """What every rank does with a step."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -24,14 +25,22 @@ class Executor(ABC, Generic[T]):
         self._runner, self._store = runner, store
         self._groups = store.pool.paging.shard.spec.groups
         self.transfers: dict[str, T] = {}
+        self.began: float | None = None
+        """When the step that is running did."""
 
     def execute(self, step: m.Step) -> m.Samples:
+        self.began = time.monotonic()
+        samples = self._execute(step)
+        self.began = None
+        return samples
+
+    def _execute(self, step: m.Step) -> m.Samples:
         for key in step.release:
             # Transfers close before any order frees their pages, so that nothing reads or writes those.
             if transfer := self.transfers.pop(key, None):
                 transfer.close()
         self._prepare(step)
-        for order in step.orders:
+        for order in step.orders[self._store.pool.paging.shard.replica] if step.orders else ():
             self._store.apply(order)
         for key in step.release:
             self._store.forget(key)
@@ -46,7 +55,7 @@ class Executor(ABC, Generic[T]):
         (row,) = step.rows
         tables = self._store.tables(row.key)
         cuts: list[int] = [snapshot.tokens - row.start for snapshot in step.snapshots]
-        saves: list[Tables] = [self._snapshot_tables(snapshot) for snapshot in step.snapshots]
+        saves: list[Tables] = [self._snapshot_tables(snapshot) for snapshot in step.snapshots if tables]
         planned = Row(row.ids, row.start, tables, [*saves, tables])
         return self._runner.prefill(planned, [*cuts, len(row.ids)], row.sampling if step.sample else None, layer_done)
 
@@ -78,7 +87,7 @@ class ContextExecutor(Executor[Outgoing]):
             self.transfers[token.key].seal(m.CODEC.encode(token))
 
     def _admit(self, admit: m.Admit, tables: Tables) -> None:
-        self.transfers[admit.key] = self._sender.offer(admit.key, admit.prompt_tokens, tables)
+        self.transfers[admit.key] = self._sender.offer(admit.key, admit.prompt_tokens, tables, admit.replica)
 
     def _run(self, step: m.Step) -> m.Samples:
         """Earlier KV leaves as a chunk starts. State is final only in the last chunk, when all leaves by layer."""
@@ -111,6 +120,7 @@ class GenerationExecutor(Executor[Incoming]):
         moves = [
             (pages, self._store.tables(accept.key)[g][: len(pages)])
             for accept in step.accept
+            if self._store.tables(accept.key)
             for g, pages in enumerate(self._scratch[accept.row][accept.position])
         ]
         if moves:
@@ -125,7 +135,7 @@ class GenerationExecutor(Executor[Incoming]):
         if transfer := self.transfers.get(admit.key):
             # These pages may have just been evicted, with their old bytes still on the way to the host.
             self._store.mover.wait()
-            transfer.receive(tables, admit.have)
+            transfer.receive(tables, admit.have, admit.replica)
 
     def _run(self, step: m.Step) -> m.Samples:
         if step.prefill:

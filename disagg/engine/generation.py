@@ -70,7 +70,7 @@ class GenerationScheduler(Scheduler):
             release=drain(self._release),
             accept=tuple(accept for accept in drain(self._accept) if accept.key in self._answers),
             expect=tuple(expect for expect in drain(self._expect) if expect.key in self._arriving),
-            orders=self._allocator.cache.orders.drain(),
+            orders=self._orders(),
             admit=admit,
         )
 
@@ -87,8 +87,8 @@ class GenerationScheduler(Scheduler):
             while right + 1 < len(row.ids) and row.ids[right + 1] == chosen[right][0]:
                 right += 1
             holding = self._holdings[row.key]
-            self._allocator.shrink(holding, row.start + right + 1, row.start + len(row.ids))
-            self._allocator.settle(holding, row.start + right + 1)
+            self._allocator(row.key).shrink(holding, row.start + right + 1, row.start + len(row.ids))
+            self._allocator(row.key).settle(holding, row.start + right + 1)
             if len(row.ids) > 1:
                 self._accept.append(m.Accept(row.key, index, right))
             # To the back of the line, in case more are running than a step takes.
@@ -126,14 +126,14 @@ class GenerationScheduler(Scheduler):
         filler, rows = [0] * count * any(drafts), []
         for (key, answer), draft in zip(answers.items(), drafts, strict=True):
             rows.append(m.Row(key, answer.cached, (answer.last, *(draft or filler)), answer.request.sampling))
-            self._allocator.grow(self._holdings[key], answer.cached, answer.cached + len(rows[-1].ids))
+            self._allocator(key).grow(self._holdings[key], answer.cached, answer.cached + len(rows[-1].ids))
         return tuple(rows)
 
     def _take_over(self, request: m.Generate, transfer: Incoming) -> None:
         if transfer.error:
             return self._end(request.key, type(transfer.error)(f"the transfer failed: {transfer.error}"))
         self._emit(m.Committed(request.key, self._holdings[request.key].hit, *transfer.receipt, transfer.ended_at))
-        self._allocator.settle(self._holdings[request.key], len(request.prompt))
+        self._allocator(request.key).settle(self._holdings[request.key], len(request.prompt))
         self._refused = None
         self._begin(request, m.CODEC.decode(transfer.note))
 

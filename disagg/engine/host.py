@@ -1,5 +1,7 @@
-"""How much memory is free."""
+"""How much memory is free, and how many cores."""
 
+import math
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,3 +20,11 @@ def free_bytes(device: torch.device | str = "cpu") -> int:
         used = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
         return min(free, int((_CGROUP / "memory.max").read_text()) - int(used["anon"]) - int(used["shmem"]))
     return free
+
+
+def cores() -> int:
+    count = len(os.sched_getaffinity(0))
+    with suppress(OSError, ValueError):
+        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
+        return min(count, math.ceil(quota / period))
+    return count

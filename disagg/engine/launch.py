@@ -30,6 +30,9 @@ class Launch:
     def __init__(self, model: Model, layouts: dict[Role, Layout], options: Options, team: Team | None = None) -> None:
         """Starts nothing: `check` works at once, and `start` brings the ranks up."""
         self.model, self.layouts, self.options, self.team = model, layouts, options, team or Team()
+        for layout in layouts.values():
+            if layout.cp > 1:
+                raise DisaggError(f"the workers cannot run {layout}; only `plan` and the transceiver take cp")
         self.shards = {
             role: [Shard(model.spec, layout, number) for number in self.team.ranks(layout)]
             for role, layout in layouts.items()
@@ -113,7 +116,7 @@ class Launch:
     def _seats(self, folder: str) -> list[rank.Seat]:
         """A host's ranks take its GPUs in turn. NCCL needs a worker's ranks on different ones."""
         gpus, team = self._gpus(), self.team
-        cores = len(os.sched_getaffinity(0)) // max(layout.tp for layout in self.layouts.values())
+        cores = host.cores() // max(layout.tp for layout in self.layouts.values())
         threads = 1 if gpus else int(os.environ.get("OMP_NUM_THREADS") or max(1, cores))
         seats: list[rank.Seat] = []
         for role, shards in self.shards.items():

@@ -169,6 +169,7 @@ class Admit:
     key: str
     prompt_tokens: int
     have: int
+    replica: int = 0
 
 
 @dataclass(frozen=True)
@@ -210,7 +211,8 @@ class Step:
     seal: tuple[Token, ...] = ()
     accept: tuple[Accept, ...] = ()
     expect: tuple[Expect, ...] = ()
-    orders: tuple[Order, ...] = ()
+    orders: tuple[tuple[Order, ...], ...] = ()
+    """For each replica, or none at all."""
     admit: tuple[Admit, ...] = ()
     rows: tuple[Row, ...] = ()
     snapshots: tuple[Snapshot, ...] = ()

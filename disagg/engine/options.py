@@ -36,6 +36,8 @@ class Options:
     overlap: bool = True
     """Let the cache leave while prefill runs."""
     transfer_timeout: float = 600.0
+    step_timeout: float = 600.0
+    checksum: bool | None = None
     host: str = "127.0.0.1"
     """This and the next four are the transceiver's settings of the same names."""
     advertise: str | None = None

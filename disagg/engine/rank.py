@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -91,20 +92,23 @@ def run(pipe: Pipe, model: Model, options: Options, seat: Seat) -> None:
 
     executor: Executor
     scheduler: Scheduler
+    padding = pool.reserve(1) if sizing.pads else ()
     if isinstance(transceiver, Sender):
-        executor = ContextExecutor(runner.Runner(decoder, pool, parallel), store, transceiver, options.overlap)
+        executor = ContextExecutor(runner.Runner(decoder, pool, parallel, padding), store, transceiver, options.overlap)
         scheduler = ContextScheduler(sizing, options, pipe.send, executor.transfers)
     else:
-        padding, states = pool.reserve(1), [pool.reserve(0) for _ in range(sizing.scratch_states)]
+        states = [pool.reserve(0) for _ in range(sizing.scratch_states)]
         scratch = [states[row :: options.max_batch_size] for row in range(options.max_batch_size)]
         captures = options.cuda_graphs and runner.graphs_work(seat.device, parallel.tp)
-        forward = runner.Runner(decoder, pool, parallel, runner.Graphs(decoder, pool, padding) if captures else None)
+        graphs = runner.Graphs(decoder, pool, padding) if captures else None
+        forward = runner.Runner(decoder, pool, parallel, padding, graphs)
         executor = GenerationExecutor(forward, store, transceiver, scratch, partial(pipe.send, m.Connected()))
         scheduler = GenerationScheduler(sizing, options, pipe.send, executor.transfers)
     front = parallel.broadcast(Address(transceiver.control.host, options.port).endpoint.encode()).decode()
     pipe.send(m.Listening(transceiver.address, pool_bytes, front))
     inspect = partial(_inspect, sizing, transceiver)
-    threading.Thread(target=_listen, args=(pipe, inbox, inspect), name="commands", daemon=True).start()
+    watch = partial(_watch, executor, options.step_timeout)
+    threading.Thread(target=_listen, args=(pipe, inbox, inspect, watch), name="commands", daemon=True).start()
     if seat.shard.rank == 0:
         _lead(scheduler, executor, parallel, inbox)
     else:
@@ -150,19 +154,33 @@ def _lead(scheduler: Scheduler, executor: Executor, parallel: Parallel, inbox: S
             scheduler.ran(step, executor.execute(step))
 
 
-def _listen(pipe: Pipe, inbox: SimpleQueue[m.Command | None], inspect: Callable[[], m.Inspected]) -> None:
+def _listen(
+    pipe: Pipe,
+    inbox: SimpleQueue[m.Command | None],
+    inspect: Callable[[], m.Inspected],
+    watch: Callable[[], m.Crashed | None],
+) -> None:
     with suppress(EOFError, OSError):
-        while True:
-            if isinstance(command := pipe.receive(), m.Inspect):
+        while not (hung := watch()):
+            command = pipe.receive() if pipe.end.poll(1) else None
+            if isinstance(command, m.Inspect):
                 pipe.send(inspect())
-            else:
+            elif command:
                 inbox.put(command)
+        pipe.send(hung)
+
+
+def _watch(executor: Executor, limit: float) -> m.Crashed | None:
+    """A stuck kernel or collective stops only the step's thread, and the rank would look well for ever."""
+    if (began := executor.began) is None or time.monotonic() < began + limit:
+        return None
+    return m.Crashed(f"a step has hung for {limit:g} s; if it was only slow, raise --step-timeout", "")
 
 
 def _inspect(sizing: Sizing, transceiver: Sender | Receiver) -> m.Inspected:
-    allocator, buffer = sizing.allocator, transceiver.buffer
+    buffer = transceiver.buffer
     buffered = (buffer.data.nbytes, buffer.used_bytes, buffer.peak_bytes) if buffer else (0, 0, 0)
-    return m.Inspected(allocator.live_bytes, allocator.cached_bytes, *buffered, transceiver.control.rejected)
+    return m.Inspected(sizing.live_bytes, sizing.cached_bytes, *buffered, transceiver.control.rejected)
 
 
 def _settings(
@@ -177,6 +195,7 @@ def _settings(
         ports=options.ports,
         secrets=options.secrets,
         transport=options.transport,
+        checksum=options.checksum,
         identity=model.identity,
         changed=partial(inbox.put, None) if shard.rank == 0 else lambda: None,
         # The step's thread may be waiting for the lost rank in a collective, so it cannot be the one to tell.

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +10,7 @@ from disagg.engine.messages import Samples
 from disagg.engine.sampling import Sampling, choose
 from disagg.models.decoder import Decoder
 from disagg.models.parallel import Parallel
-from disagg.pool.batch import Batch, Row, Shape, indexes
+from disagg.pool.batch import Batch, Row, Shape, indexes, padding_row
 from disagg.pool.pool import Pool
 from transceiver.memory import Tables
 
@@ -49,8 +48,7 @@ class Graphs:
         return self._graphs[shape]
 
     def _indexes(self, shape: Shape, rows: Sequence[Row]) -> Tensor:
-        length = shape.cuts[-1]
-        padding = Row([0] * length, 0, tuple(np.tile(t, length) for t in self._padding), [self._padding] * length)
+        padding = padding_row(self._padding, shape.cuts)
         return indexes(
             self._pool.paging, shape, [*rows, *[padding] * (shape.rows - len(rows))], self._pool.data.is_cuda
         )
@@ -77,14 +75,17 @@ class Graphs:
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, pool: Pool, parallel: Parallel, graphs: Graphs | None = None) -> None:
+    def __init__(
+        self, decoder: Decoder, pool: Pool, parallel: Parallel, padding: Tables = (), graphs: Graphs | None = None
+    ) -> None:
+        self._padding = padding
         self._decoder, self._pool, self._parallel, self._graphs = decoder, pool, parallel, graphs
 
     def prefill(
         self, row: Row, cuts: Sequence[int], sampling: Sampling | None, layer_done: Callable[[int], None]
     ) -> Samples:
         """Run a chunk of a prompt. With `sampling`, rank 0 gets the token that follows it."""
-        batch = Batch.of(self._pool, [row], cuts)
+        batch = Batch.of(self._pool, [row], cuts, self._padding)
         output = self._pass_on(self._decoder(batch, self._take_over([row]), layer_done))
         return self._sample(output, [row], [sampling], 1) if sampling else []
 
@@ -92,7 +93,7 @@ class Runner:
         """Rank 0 gets the token that follows each position of each row."""
         length = len(rows[0].ids)
         cuts = range(1, length + 1)
-        prepared = self._graphs.prepare(rows, cuts) if self._graphs else Batch.of(self._pool, rows, cuts)
+        prepared = self._graphs.prepare(rows, cuts) if self._graphs else Batch.of(self._pool, rows, cuts, self._padding)
         hidden = self._take_over(rows)
         if isinstance(prepared, Batch):
             output = self._decoder(prepared, hidden)

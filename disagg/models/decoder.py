@@ -51,6 +51,7 @@ class Decoder:
                 self._head = embedding.read("weight", self._shape, [self._words])
             else:
                 self._head = self._embedding
+        self._cached = {layer for group in model.spec.groups for layer in group.layers}
         self._layers: dict[int, Layer] = {}
         for index in shard.layers:
             group = next((group for group in model.spec.groups if index in group.layers), None)
@@ -68,7 +69,8 @@ class Decoder:
         assert hidden is not None
         for index, layer in self._layers.items():
             for branch, (norm, mixer) in enumerate(layer):
-                partial = mixer(norm(hidden), batch)
+                cached = branch == 0 and index in self._cached
+                partial = batch.mix(mixer, norm(hidden)) if cached else mixer(norm(hidden), batch)
                 if branch == 0:
                     layer_done(index)
                 hidden = hidden.add(self._parallel.sum(partial), alpha=self._branch_scale)

@@ -1,5 +1,6 @@
 """The collectives of one worker, kept apart from the model's mathematics."""
 
+from copy import copy
 from datetime import timedelta
 
 import torch
@@ -16,10 +17,20 @@ class Parallel:
 
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
-        self.tp = shard.layout.tp
+        self.tp, self.tp_rank = shard.layout.tp, shard.tp_rank
         self._stage: dist.ProcessGroup | None = None
         self._pipeline: dist.ProcessGroup | None = None
+        self._replica: dist.ProcessGroup | None = None
         self._through_host = True
+
+    @property
+    def replica(self) -> "Parallel":
+        """As a layer with a cache sees it: among only the ranks that share a request's heads."""
+        inner = copy(self)
+        if self.shard.layout.attention_dp > 1:
+            inner.tp, inner._stage = self.shard.layout.cache_tp, self._replica
+            inner.tp_rank = self.tp_rank % inner.tp
+        return inner
 
     def join(self, store: str | None, backend: str) -> None:
         """Meet the others at the file `store`, or at `torchrun`'s. Commands use gloo, and activations `backend`."""
@@ -33,13 +44,18 @@ class Parallel:
         pipelines = [list(ranks) for ranks in zip(*stages, strict=True)]
         if layout.tp > 1:
             self._stage = dist.new_subgroups_by_enumeration(stages, TIMEOUT, backend)[0]
+        if 1 < layout.cache_tp < layout.tp:
+            replicas = [
+                list(range(first, first + layout.cache_tp)) for first in range(0, layout.ranks, layout.cache_tp)
+            ]
+            self._replica = dist.new_subgroups_by_enumeration(replicas, TIMEOUT, backend)[0]
         if layout.pp > 1:
             self._pipeline = dist.new_subgroups_by_enumeration(pipelines, TIMEOUT, backend)[0]
         self._through_host = backend == "gloo"
 
     def share(self, size: int) -> range:
         """This rank's part of an axis that need not divide evenly."""
-        return range(size * self.shard.tp_rank // self.tp, size * (self.shard.tp_rank + 1) // self.tp)
+        return range(size * self.tp_rank // self.tp, size * (self.tp_rank + 1) // self.tp)
 
     def sum(self, partial: Tensor) -> Tensor:
         if self.tp > 1:

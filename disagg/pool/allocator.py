@@ -86,6 +86,11 @@ class Allocator:
             counts.append(blocks)
         return counts
 
+    def cached_tokens(self, prompt: Sequence[int], salt: str) -> int:
+        """How far the prompt follows those that are cached. A hit may be shorter."""
+        start = self.cache.root.children.get(salt)
+        return len(start.follow(blocks_of(prompt, self._size))) * self._size if start else 0
+
     def admit(
         self, key: str, prompt: Sequence[int], tokens: int, salt: str = "", computes: bool = False
     ) -> Holding | None:

@@ -1,6 +1,6 @@
 """How one forward pass reads and writes the pool, through its requests' block tables."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -15,12 +15,20 @@ from transceiver.memory import Tables
 
 
 class Row(NamedTuple):
-    """A request that gains `ids` after its first `start` tokens. `saves` has the state tables to write at each cut."""
+    """A request that gains `ids` after its first `start` tokens. `saves` has the state tables to write at each cut.
+
+    A request of another replica has no tables here.
+    """
 
     ids: Sequence[int]
     start: int
     tables: Tables
     saves: Sequence[Tables]
+
+
+def padding_row(padding: Tables, cuts: Sequence[int]) -> Row:
+    """All its tokens and states go to one slot that no request can own."""
+    return Row([0] * cuts[-1], 0, tuple(np.tile(table, cuts[-1]) for table in padding), [padding] * len(cuts))
 
 
 class Shape(NamedTuple):
@@ -76,6 +84,7 @@ class Batch:
         self._starts, self.ids, *tables = indexes.split(shape.widths(pool.paging), 1)
         self.cuts, self.length = shape.cuts, shape.cuts[-1]
         self.positions = self._starts + torch.arange(self.length, device=indexes.device)
+        self._mine: Tensor | None = None
         self._fresh = self._starts == 0
         self._rows = pool.data.view(torch.int64).view(-1, pool.paging.row_bytes // 8)
         self._kv: dict[str, _Blocks] = {}
@@ -89,10 +98,23 @@ class Batch:
                 self._states[group.name] = rows.view(shape.rows, 1 + len(self.cuts), -1)
 
     @classmethod
-    def of(cls, pool: Pool, rows: Sequence[Row], cuts: Sequence[int]) -> "Batch":
-        shape = Shape.of(rows, cuts)
-        on_host = indexes(pool.paging, shape, rows, pool.data.is_cuda)
-        return cls(pool, shape, on_host.to(pool.data.device, non_blocking=True))
+    def of(cls, pool: Pool, rows: Sequence[Row], cuts: Sequence[int], padding: Tables = ()) -> "Batch":
+        """Of this replica's rows. If it has none, it takes the step with one row in the padding slot."""
+        device, mine = pool.data.device, [index for index, row in enumerate(rows) if row.tables]
+        own = [rows[index] for index in mine] or [padding_row(padding, cuts)]
+        shape = Shape.of(own, cuts)
+        batch = cls(pool, shape, indexes(pool.paging, shape, own, pool.data.is_cuda).to(device, non_blocking=True))
+        if len(mine) < len(rows):
+            batch.ids = torch.tensor([row.ids for row in rows], device=device)
+            batch._mine = torch.tensor(mine, dtype=torch.int64, device=device)
+        return batch
+
+    def mix(self, mixer: Callable[[Tensor, "Batch"], Tensor], x: Tensor) -> Tensor:
+        """Run a layer that has a cache. Other replicas' rows get zeros, so the sum over the ranks has every row."""
+        if self._mine is None:
+            return mixer(x, self)
+        mixed = mixer(x[self._mine] if len(self._mine) else x[:1], self)
+        return torch.zeros_like(x).index_copy_(0, self._mine, mixed[: len(self._mine)])
 
     def visible(self, group: Group) -> Tensor:
         """[request, new token, key]: whether the one may attend to the other."""

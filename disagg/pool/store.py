@@ -26,8 +26,11 @@ class Store:
         self.copy(np.zeros(1, np.int32), np.zeros(1, np.int32))  # Loads the kernel.
 
     def tables(self, key: str) -> Tables:
-        """They may run past the request's end, and entries for blocks that it does not hold mean nothing."""
-        return tuple(table.ravel() for table in self._tables[key])
+        """They may run past the request's end, and entries for blocks that it does not hold mean nothing.
+
+        A request of another replica has none.
+        """
+        return tuple(table.ravel() for table in self._tables.get(key, ()))
 
     def pages(self, group: int, number: int) -> Pages:
         return self._pages[group][number]

@@ -27,8 +27,8 @@ class Failure(Exception):
 
     @classmethod
     def of(cls, error: grpc.aio.AioRpcError) -> "Failure":
-        cause = next((value for key, value in error.trailing_metadata() or () if key == _KEY), "worker_lost")
-        return cls(cause, error.details() or error.code().name)
+        cause = next((value for key, value in error.trailing_metadata() or () if key == _KEY), None)
+        return cls(cause, error.details() or "") if cause else cls("worker_lost", "the connection to a worker broke")
 
     async def end_call(self, call: Any) -> None:
         await call.abort(_CODES.get(self.cause, grpc.StatusCode.ABORTED), str(self)[:1000], ((_KEY, self.cause),))

@@ -136,9 +136,10 @@ def test_a_secret_in_rotation_survives_an_upgrade(kubernetes):
 
 def test_wrong_values_are_refused_and_text_stays_text(kubernetes):
     wrong = [{"contex": {}}, {"context": {"replica": 2}}, {"context": {"layout": "two"}}, {"mode": "both"}]
-    wrong += [{"router": {"settings": {"port": 1}}}, {"mode": "paired", "context": {"hosts": 2}}]
+    wrong += [{"router": {"settings": {"port": 1}}}, {"mode": "paired", "generation": {"replicas": 3}}]
+    wrong += [{"context": {"hosts": 2}}, {"context": {"gpus": 1}}, {"paired": {"gpus": 1}}]
     for values in wrong:
-        with pytest.raises(AssertionError, match=r"schema|paired mode"):
+        with pytest.raises(AssertionError, match=r"schema|no effect|must divide|only one role"):
             kubernetes.helm("template", "wrong", values)
     name = 'a: b\' "$(POD_IP)"\n- --no-api-key'
     documents = yaml.safe_load_all(kubernetes.helm("template", "text", {"model": {"servedName": name}}))

@@ -28,7 +28,7 @@ class Worker:
         options = {"block_size": B, "chunk_tokens": 10, "snapshot_interval": 1000, "max_batch_size": 1} | options
         options = Options(host_pool_bytes=host_pages * page, **options)
         self.sizing = Sizing(self.spec, layout, role, options, pages * page)
-        self.allocator, self.cache = self.sizing.allocator, self.sizing.allocator.cache
+        self.allocator, self.cache = self.sizing.allocators[0], self.sizing.allocators[0].cache
         pools = [Pool(paging, pages * page, torch.device("cpu")) for paging in pagings]
         self.stores = [Store(pool, options.host_pool_bytes) for pool in pools]
         self.running, self.keys, self.actions = {}, map(str, range(10**9)), []

@@ -25,6 +25,7 @@ def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path, monkeypatch
     for name, value in {"PORT": "4", "MAX_REQUESTS": "5", "CONFIG": str(tmp_path / "a.yaml")}.items():
         monkeypatch.setenv(f"DISAGG_{name}", value)
     monkeypatch.setenv("DISAGG_ROUTER_SERVICE_HOST", "set by Kubernetes")
+    monkeypatch.setenv("DISAGG_GENERATION_PORT", "tcp://10.0.0.1:9000")
     got = parsed("router", "--port", 6)
     assert (got["model"], got["port"], got["max_requests"], got["max_output_tokens"]) == ("no", 6, 5, 3)
     assert (got["no_api_key"], got["host"]) == (True, "127.0.0.1")

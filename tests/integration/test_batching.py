@@ -57,3 +57,28 @@ def test_an_idle_worker_does_not_spin(workers, checkpoint):
         before = [sum(rank.cpu_times()[:2]) for rank in ranks]
         time.sleep(1)
         assert all(sum(rank.cpu_times()[:2]) - used < 0.15 for rank, used in zip(ranks, before, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "context", "generation", "route"),
+    [
+        pytest.param("nemotron-dense", "tp=4,attention_dp=2", "tp=4,attention_dp=4", "direct", marks=pytest.mark.gpu),
+        ("qwen3-next", "tp=1", "tp=2,pp=2,attention_dp=2", "ucx"),
+    ],
+)
+def test_replicas_hold_whole_requests_and_idle_ones_use_the_padding_slot(
+    workers, checkpoint, name, context, generation, route
+):
+    options = {"route": route, "draft_tokens": 2, "chunk_tokens": 48}
+    with workers.start(checkpoint(name), context, generation, spoil.run_in_nan, **options) as pair:
+        prompts = [workers.prompt(tokens, seed=tokens) + [7, 8] * 3 for tokens in (70, 1, 33, 50, 20)]
+        answers = [pair.submit(prompt, 12, ignore_eos=True) for prompt in prompts]
+        for prompt, answer in zip(prompts, answers, strict=True):
+            assert workers.gap(pair, prompt, pair.wait(answer)) < workers.tolerance
+        layout = pair.layouts["generation"]
+        held = [{flow.destination % layout.tp for flow in answer.transfer.flows} for answer in answers]
+        assert all(len(ranks) == 1 for ranks in held) and set().union(*held) == set(range(layout.tp))
+        assert max(token.batch_size for answer in answers for token in answer.tokens) > 1
+        again = pair.wait(pair.submit(prompts[0], 12, ignore_eos=True))
+        assert workers.gap(pair, prompts[0], again) < workers.tolerance
+        assert again.prefill.cached_tokens == again.transfer.kept_tokens == 64

@@ -23,7 +23,7 @@ def tight_pool(workers, folder, layouts, **options):
     spec, sizes = open_model(str(folder), "cpu", workers.dtype).spec, []
     for role, layout in zip(("context", "generation"), layouts, strict=True):
         sizing = Sizing(spec, Layout.parse(layout), role, Options(**options), 0)
-        sizes.append(max(sizing.least_bytes(), sizing._nbytes([2 * count for count in sizing.allocator.need(110)])))
+        sizes.append(max(sizing.least_bytes(), sizing._nbytes([2 * count for count in sizing.allocators[0].need(110)])))
     return max(sizes)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -157,3 +158,19 @@ def test_a_request_has_one_log_line_and_its_figures_but_no_text(http, logged, ca
     assert http.metric("disagg_cached_tokens_total", role="context") == 6
     assert http.metric("disagg_requests_total", outcome="unsupported_parameter") == 1
     assert http.metric("disagg_time_to_first_token_seconds_count") == http.status()["transfers"] == 1
+
+
+def test_a_stop_that_is_a_special_token_stops_the_answer(http, worker, language):
+    worker.script = [*language.encode("ab", 9), *language.end_of_turn, 40, 40]
+    (choice,) = http.ask("/v1/completions", ASK | {"stop": "<end>"})[1]["choices"]
+    assert (choice["text"], choice["finish_reason"]) == ("ab", "stop")
+    assert http.ask("/v1/completions", ASK | {"stop": "a<end>"})[0] == 400
+
+
+def test_a_drain_waits_for_an_answer_that_its_client_is_slow_to_read(stage, worker, logged):
+    http, body = stage.router(worker), CHAT | {"logprobs": True, "top_logprobs": 20, "max_tokens": 900}
+    assert http.ask("/v1/chat/completions", body | {"n": 20})[1]["error"]["param"] == "logprobs"
+    response = http.open("/v1/chat/completions", body | {"n": 12})
+    http.stop()
+    time.sleep(2.5)
+    assert len(logged("request")) == 1 and len(json.load(response)["choices"]) == 12

@@ -107,6 +107,7 @@ def test_a_name_is_resolved_again_as_it_changes(stage, monkeypatch):
     assert [ask(http)[0] for _ in range(20)] == [200] * 20 and (first.requests, len(second.requests)) == ([], 20)
     answer = socket.EAI_NONAME
     eventually(lambda: not http.status()["workers"])
+    assert "does not resolve" in http.status()["problems"][f"workers.test:{first.address.port}"]
 
 
 def test_a_failed_transfer_moves_to_another_pair_and_then_is_recomputed(stage, logged):
@@ -161,3 +162,18 @@ def test_a_request_goes_only_where_it_fits(stage):
     http = stage.router(stage.worker("context", max_tokens=20), small, large)
     assert [ask(http, [1] * tokens)[0] for tokens in (15, 16, 25, 29)] == [200, 200, 200, 400]
     assert not small.requests and [bool(request.sender) for request in large.requests] == [True, True, False]
+
+
+def test_an_answer_of_no_set_length_goes_to_any_worker_and_takes_the_room_there(stage):
+    workers = [stage.worker("generation", max_tokens=tokens) for tokens in (40, 50)]
+    http = stage.router(*workers)
+    for letter in "abcd":
+        http.ask("/v1/chat/completions", {"model": "m", "messages": [{"role": "user", "content": letter}]})
+    assert [[request.max_tokens for request in worker.requests] for worker in workers] == [[22, 22], [32, 32]]
+
+
+def test_a_full_generation_worker_leaves_the_request_to_another(stage):
+    http, _, generations = fleet_of(stage, 0, 2)
+    generations[0].failures, generations[1].status.requests = ["overloaded"], 5
+    http.status()
+    assert ask(http)[0] == 200 and counts(generations) == [1, 1]

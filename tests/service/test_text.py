@@ -36,3 +36,8 @@ def test_bytes_that_are_no_text_lose_none_of_their_neighbours(language):
     whole = language.encode("é😀", 99)
     text = "".join(transcribe(language, [*whole[:-1], *language.encode("ab", 9), *whole[:3]]))
     assert text.startswith("é\ufffd") and "\ufffdab" in text and text.endswith("\ufffd")
+
+
+def test_a_long_run_of_such_bytes_is_not_kept(language):
+    stray, transcript = language.encode("é", 9)[1], Transcript(language, (), True)
+    assert len("".join(transcript.add(stray) for _ in range(1000))) > 900

@@ -49,7 +49,7 @@ class Attention:
         self._q = Linear.rows(w / "q_proj", (group.heads * query, hidden), [span(heads, query)], bias)
         self._k = Linear.rows(w / "k_proj", (key.units * dim, hidden), [span(kv_heads, dim)], bias)
         self._v = Linear.rows(w / "v_proj", (key.units * dim, hidden), [span(kv_heads, dim)], bias)
-        self._out = Linear.columns(w / "o_proj", (hidden, group.heads * dim), span(heads, dim), parallel, bias)
+        self._out = Linear.columns(w / "o_proj", (hidden, group.heads * dim), span(heads, dim), parallel.replica, bias)
         self._group, self._layer, self._heads, self._dim = group, layer, len(heads), dim
         self._rope = Rope(*rope, w.device) if rope else None
         self._scale, self._gated, self._norms = scale, gated, norms

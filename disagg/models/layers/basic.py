@@ -45,7 +45,7 @@ class Linear:
         cls, w: Weights, shape: tuple[int, int], columns: range | None, parallel: Parallel, bias: bool = False
     ) -> "Linear":
         """Takes only those inputs, and gives a partial sum. One rank adds the bias."""
-        adds_bias = bias and parallel.shard.tp_rank == 0
+        adds_bias = bias and parallel.tp_rank == 0
         return cls(w.read("weight", shape, columns=columns), w.read("bias", shape[:1]) if adds_bias else None)
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ class Delta:
                 Linear.rows(w / "in_proj_b", (group.heads, hidden), [heads]),
                 Linear.rows(w / "in_proj_a", (group.heads, hidden), [heads]),
             ]
-        self._out = Linear.columns(w / "out_proj", (hidden, inner), span(heads, value_dim), parallel)
+        self._out = Linear.columns(w / "out_proj", (hidden, inner), span(heads, value_dim), parallel.replica)
         self._step_bias, log_rate = (
             w.read(name, (group.heads,), [heads], dtype=torch.float32) for name in ("dt_bias", "A_log")
         )

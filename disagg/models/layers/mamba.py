@@ -38,7 +38,7 @@ class Mamba:
         steps = inner + self._conv.channels
         rows = [mine, *(span(rows, 1, inner) for rows in self._conv.rows), span(heads, 1, steps)]
         self._in = Linear.rows(w / "in_proj", (steps + group.heads, hidden), rows, bias)
-        self._out = Linear.columns(w / "out_proj", (hidden, inner), mine, parallel, bias)
+        self._out = Linear.columns(w / "out_proj", (hidden, inner), mine, parallel.replica, bias)
         self._step_bias, log_rate, self._skip = (
             w.read(name, (group.heads,), [heads], dtype=torch.float32) for name in ("dt_bias", "A_log", "D")
         )
@@ -47,7 +47,7 @@ class Mamba:
         self._group_of = torch.tensor([head * b.units // group.heads for head in heads], device=w.device)
         self._reads = self._group_of - parallel.shard.units(group, b).start
         self._sizes = [len(mine), sum(map(len, self._conv.rows)), len(heads)]
-        self._parallel, self._group, self._layer = parallel, group, layer
+        self._parallel, self._group, self._layer = parallel.replica, group, layer
         self._groups, self._group_width, self._eps, self._limits = b.units, inner // b.units, eps, step_limits
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:

@@ -7,12 +7,17 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from disagg.service.errors import Failure
-from disagg.service.router.dispatch import Dispatch
+from disagg.service.router.dispatch import Dispatch, Job
+from disagg.service.router.fleet import Need
+from disagg.service.router.peer import prefix_hashes
 from disagg.service.router.replies import Json, Piece
 from disagg.service.router.requests import ChatRequest, CompletionRequest, Request
 from disagg.service.router.text import Language, Transcript
 from disagg.service.rpc import worker_pb2 as pb
 
+MAX_LOGPROBS = 1 << 18
+"""In one answer that is not streamed. Writing it out holds up the router."""
+_DEFAULT_TOKENS = 16
 _seeds = random.SystemRandom()
 
 
@@ -30,34 +35,29 @@ def choices_of(request: Request) -> int:
     return request.n * (len(request.prompt) if isinstance(request, CompletionRequest) else 1)
 
 
-def prepare(request: Request, language: Language, limits: Limits, room: int | None) -> list[pb.GenerateRequest]:
-    """One for each choice. `room` is the longest request that a worker takes. This is slow: run it in a thread."""
-    if (request.max_tokens or 0) > limits.max_output_tokens:
+def prepare(request: Request, language: Language, limits: Limits) -> list[Job]:
+    """One for each choice. This is slow: run it in a thread."""
+    chat = isinstance(request, ChatRequest)
+    most = request.max_tokens or min(limits.max_output_tokens, limits.max_output_tokens if chat else _DEFAULT_TOKENS)
+    if most > limits.max_output_tokens:
         raise Failure("invalid_request", f"max_tokens is over the limit of {limits.max_output_tokens}", "max_tokens")
-    if request.stop and language.tokenizer is None:
-        raise Failure("unsupported_parameter", "this model has no tokenizer, so it cannot stop at text", "stop")
+    if request.top is not None and not request.stream and choices_of(request) * most * (1 + request.top) > MAX_LOGPROBS:
+        message = f"the answer could have over {MAX_LOGPROBS} log-probabilities; stream it, or lower max_tokens"
+        raise Failure("invalid_request", message, "logprobs")
     limit = min(limits.max_prompt_tokens or language.context_length, language.context_length - 1)
-    seed, prepared = _seeds.getrandbits(64) if request.seed is None else request.seed, []
-    stops = language.end_of_turn if isinstance(request, ChatRequest) and not request.ignore_eos else []
+    seed, jobs = _seeds.getrandbits(64) if request.seed is None else request.seed, []
+    stops = language.stop_tokens(request.stop) + (language.end_of_turn if chat and not request.ignore_eos else [])
+    sampling = {"temperature": request.temperature, "top_p": request.top_p, "top_k": max(request.top_k, 0)}
     for prompt in _prompts(request, language, limit):
-        rest = min(room or language.context_length, language.context_length) - len(prompt)
-        max_tokens = request.max_tokens or max(1, min(limits.max_output_tokens, rest))
-        _check(prompt, max_tokens, language, limit)
+        need = Need(prefix_hashes(prompt, request.cache_salt), len(prompt), request.max_tokens or 1)
+        _check(prompt, need.max_tokens, language, limit)
+        prefill = pb.PrefillRequest(prompt=prompt, salt=request.cache_salt, sampling=sampling)
+        prefill.sampling.top_logprobs = request.top or 0
         for index in range(request.n):
-            sampling = pb.Sampling(
-                temperature=request.temperature,
-                top_p=request.top_p,
-                top_k=max(request.top_k, 0),
-                seed=(seed + (index << 48)) % (1 << 64),
-                top_logprobs=request.top or 0,
-            )
-            prefill = pb.PrefillRequest(prompt=prompt, salt=request.cache_salt, sampling=sampling)
-            prepared.append(
-                pb.GenerateRequest(
-                    prefill=prefill, max_tokens=max_tokens, ignore_eos=request.ignore_eos, stop_tokens=stops
-                )
-            )
-    return prepared
+            prefill.sampling.seed = (seed + (index << 48)) % (1 << 64)
+            call = pb.GenerateRequest(prefill=prefill, ignore_eos=request.ignore_eos, stop_tokens=stops)
+            jobs.append(Job(call, need, min(most, language.context_length - len(prompt))))
+    return jobs
 
 
 def _prompts(request: Request, language: Language, limit: int) -> list[list[int]]:

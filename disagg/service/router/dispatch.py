@@ -5,13 +5,13 @@ import time
 from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any
+from typing import Any, NamedTuple
 
 from disagg.service.errors import Failure
 from disagg.service.router.attempt import Attempt
 from disagg.service.router.fleet import Fleet, Need
 from disagg.service.router.metrics import Metrics
-from disagg.service.router.peer import Peer, prefix_hashes
+from disagg.service.router.peer import Peer
 from disagg.service.rpc import worker_pb2 as pb
 
 MAX_TRANSFERS, MAX_RECOMPUTES = 2, 2
@@ -21,11 +21,18 @@ _FINAL = ("invalid_request", "not_a_number")
 _REFUSALS = ("overloaded", "draining", "too_long")
 
 
+class Job(NamedTuple):
+    """The answer must have room for `need.max_tokens`, and gets up to `most_tokens` if its worker has that room."""
+
+    request: pb.GenerateRequest
+    need: Need
+    most_tokens: int
+
+
 class Dispatch:
-    def __init__(self, fleet: Fleet, metrics: Metrics, request: pb.GenerateRequest, arrived: float) -> None:
-        self._fleet, self._metrics, self._request, self._arrived = fleet, metrics, request, arrived
-        prompt = list(request.prefill.prompt)
-        self._need = Need(prefix_hashes(prompt, request.prefill.salt), len(prompt), request.max_tokens)
+    def __init__(self, fleet: Fleet, metrics: Metrics, job: Job, arrived: float) -> None:
+        self._fleet, self._metrics, self._arrived = fleet, metrics, arrived
+        self._request, self._need, self._most_tokens = job
         self._attempt: Attempt | None = None
         self._tried: list[tuple[Peer | None, Peer]] = []
         self._failures: Counter[Peer] = Counter()
@@ -48,6 +55,7 @@ class Dispatch:
             attempt = self._attempt = await self._next_attempt()
             for peer in filter(None, (attempt.context, attempt.generation)):
                 peer.chosen_for(self._need.hashes)
+            self._request.max_tokens = min(self._most_tokens, attempt.generation.status.max_tokens - self.prompt_tokens)
             try:
                 async with aclosing(attempt.tokens(self._request)) as tokens:
                     async for token in tokens:
@@ -89,10 +97,12 @@ class Dispatch:
         while recomputes < MAX_RECOMPUTES:
             if len(self._tried) < MAX_TRANSFERS and (pair := fleet.choose_pair(self._need, self._failures, skip)):
                 return Attempt(pair.context, pair.generation)
+            full = {peer.role: failure for peer, failure in refused.items() if failure.cause == "overloaded"}
+            generation = fleet.choose_generation(self._need, self._failures, refused.__contains__)
             # If full context workers passed their prompts on, the generation workers would drown too.
-            if full := next((failure for failure in refused.values() if failure.cause == "overloaded"), None):
-                raise full
-            if generation := fleet.choose_generation(self._need, self._failures, refused.__contains__):
+            if "context" in full or (full and not generation):
+                raise full.popitem()[1]
+            if generation:
                 if not self._fallbacks:
                     self._fallbacks.append({"cause": "no_pair"})
                 return Attempt(None, generation)

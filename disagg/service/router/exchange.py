@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from aiohttp import web
 
@@ -10,7 +11,7 @@ from disagg.service.errors import Failure
 from disagg.service.router import replies
 from disagg.sizes import show_size
 
-CLIENT_SECONDS = 60
+CLIENT_SECONDS, _POLL_SECONDS = 60, 0.01
 _STREAM = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
@@ -42,25 +43,39 @@ class Exchange:
     async def send(self, event: replies.Json | str) -> None:
         """The headers wait for the first event, so that an earlier failure still gets its status."""
         data = event if isinstance(event, str) else json.dumps(event, separators=(",", ":"))
+        async with self._writing():
+            if self._stream is None:
+                self._stream = web.StreamResponse(headers=_STREAM | self._headers)
+                await self._stream.prepare(self._http)
+            await self._stream.write(f"data: {data}\n\n".encode())
+
+    async def end(self, outcome: replies.Json | Failure | None) -> None:
+        """With the whole answer, with a failure, or with nothing more after a stream's chunks."""
+        if self._stream is not None:
+            if isinstance(outcome, Failure):
+                await self.send(replies.error(outcome)[1])
+            await self.send("[DONE]")
+        elif isinstance(outcome, Failure):
+            self._stream = refusal(outcome, self._headers)
+        else:
+            self._stream = web.json_response(outcome, headers=self._headers)
+        async with self._writing():
+            await self._stream.prepare(self._http)
+            await self._stream.write_eof()
+            # The process may exit next, and only what the kernel has taken outlives it.
+            while self._http.transport and self._http.transport.get_write_buffer_size():
+                await asyncio.sleep(_POLL_SECONDS)
+
+    @property
+    def response(self) -> web.StreamResponse:
+        return web.Response(status=500) if self._stream is None else self._stream
+
+    @asynccontextmanager
+    async def _writing(self) -> AsyncIterator[None]:
         try:
             async with asyncio.timeout(CLIENT_SECONDS):
-                if self._stream is None:
-                    self._stream = web.StreamResponse(headers=_STREAM | self._headers)
-                    await self._stream.prepare(self._http)
-                await self._stream.write(f"data: {data}\n\n".encode())
+                yield
         except (TimeoutError, ConnectionError):
             if self._http.transport:
                 self._http.transport.abort()
             raise Failure("client_left", "the client has gone, or does not read") from None
-
-    async def end(self, outcome: replies.Json | Failure | None) -> web.StreamResponse:
-        """With the whole answer, with a failure, or with nothing more after a stream's chunks."""
-        if self._stream is None:
-            if isinstance(outcome, Failure):
-                return refusal(outcome, self._headers)
-            return web.json_response(outcome, headers=self._headers)
-        with suppress(Failure):
-            if isinstance(outcome, Failure):
-                await self.send(replies.error(outcome)[1])
-            await self.send("[DONE]")
-        return self._stream

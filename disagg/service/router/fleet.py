@@ -5,7 +5,6 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from itertools import product
 from typing import NamedTuple
 
@@ -35,6 +34,8 @@ class Fleet:
     ) -> None:
         self.names = names
         self.peers: dict[tuple[Role, Address], Peer] = {}
+        self.problems: dict[str, str] = {}
+        """Of names that do not resolve, and of the secret file."""
         self._pairs: dict[tuple[Peer, str, Peer, str], Pair] = {}
         self._found: dict[tuple[Role, Address], list[Address]] = {}
         self._read_secrets, self._secrets, self._vocabulary = read_secrets, read_secrets(), vocabulary
@@ -101,10 +102,19 @@ class Fleet:
             if tokens <= peer.status.max_tokens
         }
 
+    def _note(self, subject: str, problem: str | None) -> None:
+        if self.problems.pop(subject, None) != problem and problem:
+            log.event("problem", subject=subject, problem=problem)
+        if problem:
+            self.problems[subject] = problem
+
     async def _tend(self) -> None:
-        # A file that is being replaced may be missing or half written for a moment.
-        with suppress(DisaggError, SetupError):
+        try:
             secrets = self._read_secrets()
+        except (DisaggError, SetupError) as error:
+            self._note("the secret file", f"{error}; the old secrets stand")
+        else:
+            self._note("the secret file", None)
             if [each.name for each in secrets] != [each.name for each in self._secrets]:
                 log.event("secrets changed", names=[each.name for each in secrets])
                 self._secrets = secrets
@@ -130,9 +140,11 @@ class Fleet:
             try:
                 entries = await asyncio.get_running_loop().getaddrinfo(name.host, None, type=socket.SOCK_STREAM)
             except (OSError, UnicodeError) as error:
+                self._note(name.endpoint, f"the name does not resolve ({error})")
                 if getattr(error, "errno", None) in (socket.EAI_NONAME, socket.EAI_NODATA):
                     self._found[role, name] = []
             else:
+                self._note(name.endpoint, None)
                 # A worker with an address of each family is one worker. Like a worker's `--listen`, we prefer IPv4.
                 family = min(entry[0] for entry in entries)
                 self._found[role, name] = [Address(str(e[4][0]), name.port) for e in entries if e[0] == family]

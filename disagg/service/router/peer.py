@@ -79,15 +79,19 @@ class Peer:
 
     def call(self, request: pb.PrefillRequest | pb.GenerateRequest, hear: Hear) -> asyncio.Task[None]:
         """`hear` gets each event, and a failure if there is one. Cancelling the task aborts the request."""
-        stub = self._stub
-        call = stub.Prefill(request) if self.role == "context" else stub.Generate(request)
+        if self._secret not in self._channels:
+            raise Failure("worker_lost", self.problem or "")
+        call = self._stub.Prefill(request) if self.role == "context" else self._stub.Generate(request)
 
         async def listen() -> None:
             try:
                 async for event in call:
                     hear(event)
             except grpc.aio.AioRpcError as error:
-                hear(Failure.of(error))
+                failure = Failure.of(error)
+                if failure.cause == "worker_lost" and not self.problem:
+                    self._note("a call to it has failed")  # Until its next status.
+                hear(failure)
 
         def ended(task: asyncio.Task[None]) -> None:
             call.cancel()
@@ -120,7 +124,7 @@ class Peer:
                 self._channels[secret] = tls.dial(self.name, secret)
             stub = stubs.WorkerStub(self._channels[secret])
             try:
-                status = await stub.Status(pb.StatusRequest(), timeout=LIVENESS_SECONDS)
+                status = await _status(stub)
             except grpc.aio.AioRpcError as error:
                 problem = _explain(error)
                 if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -159,6 +163,16 @@ class Peer:
 
     async def _hang_up(self, secrets: list[Secret | None]) -> None:
         await asyncio.gather(*(self._channels.pop(secret).close() for secret in secrets))
+
+
+async def _status(stub: Any) -> pb.StatusReply:
+    """It asks twice, since a stall of our own loop can cost one answer."""
+    try:
+        return await stub.Status(pb.StatusRequest(), timeout=LIVENESS_SECONDS / 2)
+    except grpc.aio.AioRpcError as error:
+        if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
+            raise
+    return await stub.Status(pb.StatusRequest(), timeout=LIVENESS_SECONDS / 2)
 
 
 def _explain(error: grpc.aio.AioRpcError) -> str:

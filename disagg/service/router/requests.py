@@ -88,7 +88,6 @@ class CompletionRequest(Request):
     NEUTRAL = Request.NEUTRAL | {"echo": False, "suffix": "", "best_of": 1}
     prompt: list[Any]
     """Each is text or a list of token ids."""
-    max_tokens: _Count | None = 16
     logprobs: _TopCount | None = None
 
     @field_validator("prompt", mode="before")

@@ -4,9 +4,9 @@ import asyncio
 import hmac
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
 
 from aiohttp import web
@@ -28,7 +28,7 @@ from disagg.service.router.text import Language
 from transceiver.address import Address
 
 _OPEN_PATHS = ("/health", "/ready")
-_POLL_SECONDS = 0.05
+_POLL_SECONDS, _LAST_WORDS_SECONDS = 0.05, 1
 _START_SECONDS = 15
 """When everything starts together, `/ready` gives a context worker this long to follow the first generation worker."""
 
@@ -40,7 +40,7 @@ class Router:
         self._keys = [key.encode(errors="surrogateescape") for key in api_keys]
         self._started, self._running = int(time.time()), 0
         self._deadlines: set[asyncio.Timeout] = set()
-        self._draining = False
+        self._drained_at: float | None = None
         self._tokenizing = ThreadPoolExecutor(4)
         self.metrics.running.set_function(lambda: self._running)
 
@@ -51,10 +51,10 @@ class Router:
             tending = tasks.create_task(self._fleet.run())
             log.event("router listening", url=self.url, model=self._name)
             await stop.wait()
-            self._draining = True
+            self._drained_at = asyncio.get_running_loop().time() + self._limits.drain_timeout
             log.event("router draining", requests=len(self._deadlines))
             for deadline in self._deadlines:
-                deadline.reschedule(asyncio.get_running_loop().time() + self._limits.drain_timeout)
+                deadline.reschedule(self._drained_at)
             while self._deadlines:
                 await asyncio.sleep(_POLL_SECONDS)
             tending.cancel()
@@ -63,7 +63,7 @@ class Router:
     def ready(self) -> bool:
         ready = self._fleet.ready()
         since = min((peer.usable_since for peer in ready if peer.role == "generation"), default=None)
-        if since is None or self._draining:
+        if since is None or self._drained_at:
             return False
         contexts = [peer for peer in self._fleet.peers.values() if peer.role == "context"]
         arrived = any(peer in ready or (peer.problem and peer.usable_since) for peer in contexts)
@@ -125,41 +125,56 @@ class Router:
         outcome: replies.Json | Failure | None
         try:
             try:
-                outcome = await self._answer(kind, exchange, id, arrived, dispatches)
+                async with self._until_drained():
+                    outcome = await self._answer(kind, exchange, id, arrived, dispatches)
             except Failure as failure:
                 outcome = failure
             except Exception:
                 log.fault()
                 outcome = Failure("internal_error", "the router has a fault; its log says where")
+            # A client may hang up as soon as it has the last byte, and that is no failure.
             cause = outcome.cause if isinstance(outcome, Failure) else "ok"
-            return await exchange.end(outcome)
+            async with self._until_drained():
+                await exchange.end(outcome)
+        except Failure as failure:
+            cause = failure.cause
         finally:
             self.metrics.requests.labels(cause).inc()
             first, *others = [each.summary() for each in dispatches] or [{}]
             first |= {"other_choices": others} if others else {}
             log.event("request", id=id, outcome=cause, seconds=round(time.monotonic() - arrived, 6), **first)
+        return exchange.response
 
-    async def _answer(
-        self, kind: type[Request], exchange: Exchange, id: str, arrived: float, dispatches: list[Dispatch]
-    ) -> replies.Json | None:
-        request = kind.read(await exchange.read())
-        self._admit(request)
-        self._running += choices_of(request)
-        deadline = asyncio.timeout(None)
+    @asynccontextmanager
+    async def _until_drained(self) -> AsyncIterator[None]:
+        """A drain waits for what runs in here. What begins after its deadline still has time for last words."""
+        soonest = asyncio.get_running_loop().time() + _LAST_WORDS_SECONDS
+        deadline = asyncio.timeout_at(self._drained_at and max(self._drained_at, soonest))
         self._deadlines.add(deadline)
         try:
             async with deadline:
-                room = max((peer.status.max_tokens for peer in self._fleet.usable("generation")), default=None)
-                work = self._tokenizing.submit(prepare, request, self._language, self._limits, room)
-                dispatches += [Dispatch(self._fleet, self.metrics, r, arrived) for r in await asyncio.wrap_future(work)]
-                completion = Completion(request, self._language, dispatches)
-                return await _relay(completion, request, replies.Reply(id, request, self._language), exchange)
+                yield
         except TimeoutError:
             message = f"the router stopped, {self._limits.drain_timeout:g} s after it was told to"
             raise Failure("draining", message) from None
         finally:
-            self._running -= choices_of(request)
             self._deadlines.remove(deadline)
+
+    async def _answer(
+        self, kind: type[Request], exchange: Exchange, id: str, arrived: float, dispatches: list[Dispatch]
+    ) -> replies.Json | None:
+        if self._drained_at:
+            raise Failure("draining", "the router is stopping; try again")
+        request = kind.read(await exchange.read())
+        self._admit(request)
+        self._running += choices_of(request)
+        try:
+            jobs = await asyncio.wrap_future(self._tokenizing.submit(prepare, request, self._language, self._limits))
+            dispatches += [Dispatch(self._fleet, self.metrics, job, arrived) for job in jobs]
+            completion = Completion(request, self._language, dispatches)
+            return await _relay(completion, request, replies.Reply(id, request, self._language), exchange)
+        finally:
+            self._running -= choices_of(request)
 
     def _admit(self, request: Request) -> None:
         most, choices = self._limits.max_requests, choices_of(request)
@@ -167,8 +182,6 @@ class Router:
             raise self._unknown_model()
         if choices > min(most, MAX_CHOICES):
             raise Failure("invalid_request", f"n times the prompts is over the limit of {min(most, MAX_CHOICES)}", "n")
-        if self._draining:
-            raise Failure("draining", "the router is stopping; try again")
         if self._running + choices > most:
             raise Failure("overloaded", f"the router has its {most} requests; try again later")
 
@@ -184,7 +197,7 @@ async def _relay(
             else:
                 choices[piece.choice].append(piece)
     if not request.stream:
-        return reply.whole(choices, completion.usage())
+        return await asyncio.to_thread(reply.whole, choices, completion.usage())
     if request.stream_options.include_usage:
         await exchange.send(reply.chunk([], completion.usage()))
     return None

@@ -15,6 +15,7 @@ def status(fleet: Fleet, metrics: Metrics) -> dict[str, Any]:
         "recomputes": int(metrics.value("recomputes_total")),
         "workers": [_worker(peer, peer in ready) for _, peer in sorted(fleet.peers.items())],
         "pairs": list(map(_pair, fleet.pairs())),
+        "problems": fleet.problems,
     }
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
@@ -12,7 +13,9 @@ from disagg.geometry.config import load_config
 from disagg.models.tokenizer import FILES, open_tokenizer, vocabulary_digest
 from disagg.service.errors import Failure
 
-_NO_LIMIT = 1 << 20
+_NO_LIMIT, _CHARACTERS_PER_TOKEN = 1 << 20, 6
+_MAX_UNDECODED = 64
+"""The decoder reads all its pending tokens at each step, so a run of bytes that are no text is cut here."""
 
 
 class Language:
@@ -26,6 +29,8 @@ class Language:
         self.tokenizer: Any = open_tokenizer(path if path.is_dir() else path.parent)
         self.vocabulary = vocabulary_digest(self.tokenizer)
         self.backend: Any = getattr(self.tokenizer, "backend_tokenizer", None)
+        self.special: dict[str, int] = {}
+        self.token_bytes = cache(self._token_bytes)
         if self.tokenizer is None:
             return
         if not self.backend:
@@ -35,6 +40,9 @@ class Language:
         self.backend.no_truncation()
         self.backend.no_padding()
         self._longest_token = max(map(len, self.tokenizer.get_vocab()))
+        added = self.backend.get_added_tokens_decoder()
+        self.special = {token.content: id for id, token in added.items() if token.special}
+        self.special_ids = set(self.special.values())
         self._byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
         self.anchor: list[int] = self.backend.encode("a", add_special_tokens=False).ids
         """Some decoders drop a text's first space, so a continuation is decoded after this."""
@@ -44,11 +52,25 @@ class Language:
         return [] if self.tokenizer is None or self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
 
     def encode(self, text: str, limit: int, special_tokens: bool = True) -> list[int]:
-        """This lets other threads run. A text that cannot come within `limit` tokens is refused unread."""
+        """This lets other threads run. A text is refused as soon as its beginning is over `limit` tokens."""
         self._need_tokenizer("prompt")
-        if len(text) > limit * self._longest_token:
-            raise Failure("too_long", f"a prompt of {len(text)} characters is over the limit of {limit} tokens")
-        return self.backend.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids
+        length = _CHARACTERS_PER_TOKEN * limit
+        while True:
+            (encoding,) = self.backend.encode_batch_fast([text[:length]], add_special_tokens=special_tokens)
+            if length >= len(text):
+                return encoding.ids
+            # The cut may have broken the last token into its bytes.
+            if len(encoding) > limit + 4 * self._longest_token:
+                raise Failure("too_long", f"a prompt of {len(text)} characters is over the limit of {limit} tokens")
+            length *= 2
+
+    def stop_tokens(self, stops: Sequence[str]) -> list[int]:
+        """A special token has no text in an answer, so it stops one by its id."""
+        if stops and self.tokenizer is None:
+            raise Failure("unsupported_parameter", "this model has no tokenizer, so it cannot stop at text", "stop")
+        if any(token in stop for stop in stops if stop not in self.special for token in self.special):
+            raise Failure("unsupported_parameter", "a stop string may be a special token, but not contain one", "stop")
+        return [self.special[stop] for stop in stops if stop in self.special]
 
     def encode_chat(self, messages: list[dict[str, str]], limit: int) -> list[int]:
         if not self._need_tokenizer("messages").chat_template:
@@ -59,7 +81,7 @@ class Language:
             raise Failure("invalid_request", f"the model's chat template refuses this: {error}", "messages") from error
         return self.encode(text, limit, special_tokens=False)
 
-    def token_bytes(self, id: int) -> bytes:
+    def _token_bytes(self, id: int) -> bytes:
         """A token may hold only part of a character."""
         if self.tokenizer is None:
             return f"token_id:{id}".encode()
@@ -91,20 +113,22 @@ class Transcript:
             self._restart(continues)
 
     def add(self, id: int) -> str:
-        if not self._language.backend:
+        if not self._language.backend or id in self._language.special_ids:
             return ""
         self._undecoded.append(id)
         try:
             text = self._stream.step(self._language.backend, id)
         except Exception:  # Bytes that are not UTF-8 can change what it has already decoded, and then it gives up.
-            text = self._flush()
+            text = self._decode(self._undecoded)
             self._restart(True)
         if text is not None:
             self._undecoded.clear()
+        elif len(self._undecoded) > _MAX_UNDECODED:
+            return self._cut()
         return self._release(text or "")
 
     def finish(self) -> str:
-        text = "" if self.stopped else self._release(self._flush())
+        text = "" if self.stopped else self._release(self._decode(self._undecoded))
         return text if self.stopped else text + self._held
 
     def _restart(self, continues: bool) -> None:
@@ -112,11 +136,19 @@ class Transcript:
         for id in self._language.anchor if continues else ():
             self._stream.step(self._language.backend, id)
 
-    def _flush(self) -> str:
-        if not self._undecoded:
+    def _cut(self) -> str:
+        """At the earliest of the last few tokens where no character is split."""
+        ids, self._undecoded = self._undecoded, []
+        whole = self._decode(ids)
+        at = next((at for at in (-3, -2, -1) if self._decode(ids[:at]) + self._decode(ids[at:]) == whole), len(ids))
+        self._restart(True)
+        return self._release(self._decode(ids[:at])) + "".join(map(self.add, ids[at:]))
+
+    def _decode(self, ids: list[int]) -> str:
+        if not ids:
             return ""
         backend, anchor = self._language.backend, self._language.anchor
-        return backend.decode([*anchor, *self._undecoded]).removeprefix(backend.decode(anchor))
+        return backend.decode([*anchor, *ids]).removeprefix(backend.decode(anchor))
 
     def _release(self, new: str) -> str:
         self.length += len(new)

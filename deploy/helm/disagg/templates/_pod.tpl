@@ -41,6 +41,8 @@ args:
 {{- $front := eq $component (include "disagg.front" $root) -}}
 {{- $gpus := eq $v.mode "paired" | ternary (int $v.paired.gpus) (add $v.context.gpus $v.generation.gpus) -}}
 {{- $tag := $v.image.tag | default (printf "%s-%s" $root.Chart.AppVersion (gt (int $gpus) 0 | ternary "cuda" "cpu")) -}}
+{{- /* A Service takes a moment to stop sending requests. A LeaderWorkerSet has no minReadySeconds to wait for DNS. */ -}}
+{{- $pause := $front | ternary 5 (gt (int $own.hosts) 1 | ternary 35 0) -}}
 {{- $limits := dict -}}
 {{- with $own.gpus }}{{ $_ := set $limits $v.gpuResource . }}{{ end -}}
 {{- if and $v.rdma.resource (not $front) }}{{ $_ := set $limits $v.rdma.resource $v.rdma.count }}{{ end -}}
@@ -51,7 +53,7 @@ spec:
   automountServiceAccountToken: false
   # Their variables could be taken for settings.
   enableServiceLinks: false
-  terminationGracePeriodSeconds: {{ add $v.drainSeconds 25 }}
+  terminationGracePeriodSeconds: {{ add $v.drainSeconds 20 $pause }}
   securityContext:
     runAsNonRoot: true
     runAsUser: 10001
@@ -98,9 +100,8 @@ spec:
       httpGet: {path: /ready, port: http}
       periodSeconds: 5
       timeoutSeconds: 8
-    {{- if $front }}
-    # The Service takes a moment to stop sending it requests. Workers tell the routers themselves.
-    lifecycle: {preStop: {exec: {command: [sleep, "5"]}}}
+    {{- with $pause }}
+    lifecycle: {preStop: {exec: {command: [sleep, "{{ . }}"]}}}
     {{- end }}
     resources: {{ merge (deepCopy $own.resources) (dict "limits" $limits) | toJson }}
     securityContext:

@@ -1,6 +1,4 @@
-{{- if and (eq .Values.mode "paired") (or (gt (int .Values.context.hosts) 1) (gt (int .Values.generation.hosts) 1) .Values.context.gpus .Values.generation.gpus .Values.context.settings .Values.generation.settings .Values.router.settings .Values.requireTransport) }}
-{{- fail "paired mode takes only the layouts from context and generation, and needs no requireTransport; use paired.gpus and paired.settings" }}
-{{- end }}
+{{- include "disagg.check" .Values }}
 {{- range $component := include "disagg.components" . | splitList " " }}
 {{- $own := get $.Values $component }}
 {{- $name := printf "%s-%s" (include "disagg.name" $) $component }}

@@ -1,0 +1,25 @@
+{{/* Refuses values that could not work, or that would have no effect. */}}
+{{- define "disagg.check" -}}
+{{- $plain := dict "replicas" 1 "hosts" 1 -}}
+{{- range $section := eq .mode "paired" | ternary (list "context" "generation" "router") (list "paired") }}
+{{- range $key, $value := omit (get $ $section) "layout" }}
+{{- if and $value (ne (toString $value) (toString (get $plain $key))) }}
+{{- fail (printf "%s.%s has no effect in %s mode; see values.yaml" $section $key $.mode) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- if and (eq .mode "paired") (or .requireTransport .rdma.resource) }}
+{{- fail "requireTransport and rdma have no effect in paired mode, where no cache leaves its pod" }}
+{{- end }}
+{{- if and (ne (empty .context.gpus) (empty .generation.gpus)) (not (and .context.settings.dtype .generation.settings.dtype)) }}
+{{- fail "only one role has GPUs, so their dtypes would differ; give both GPUs, or both the same settings.dtype" }}
+{{- end }}
+{{- range $role := list "context" "generation" }}
+{{- $own := get $ $role }}{{ $layout := nospace $own.layout }}
+{{- $stages := regexFind "pp=[0-9]+" $layout | trimPrefix "pp=" | default (len (splitList "+" $layout)) }}
+{{- $ranks := mul (regexFind "tp=[0-9]+" $layout | trimPrefix "tp=" | default 1) $stages }}
+{{- if mod $ranks $own.hosts }}
+{{- fail (printf "%s.hosts must divide the %d ranks of its layout" $role $ranks) }}
+{{- end }}
+{{- end }}
+{{- end -}}

@@ -1,0 +1,53 @@
+"""Nothing wrong is committed, nothing is freed while in use, nothing leaks, and everything ends."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from tests.simulation.schedule import Schedule
+from transceiver import agreement
+from transceiver.copy.checksum import Tally
+from transceiver.lease import LeaseReader
+
+BATCH = 100
+
+
+def run(seeds):
+    counts = np.zeros(2, int)
+    for seed in seeds:
+        try:
+            counts += Schedule(seed).run()
+        except Exception as error:
+            error.add_note(f"in Schedule({seed}).run()")
+            raise
+    return counts
+
+
+@pytest.mark.parametrize("batch", [n if n < 3 else pytest.param(n, marks=pytest.mark.long) for n in range(100)])
+def test_every_schedule_is_safe(batch):
+    committed, failed = run(range(batch * BATCH, (batch + 1) * BATCH))
+    assert min(committed, failed) > BATCH / 2
+
+
+def test_a_seed_gives_one_schedule():
+    def trace(seed):
+        (schedule := Schedule(seed)).run()
+        return [(r.key, r.tokens, [str(each.error) for _, each in r.transfers]) for r in schedule.requests]
+
+    assert all(trace(seed) == trace(seed) for seed in range(10))
+
+
+@pytest.mark.parametrize(
+    "removal",
+    [
+        (LeaseReader, "holds", lambda *_: True),
+        (agreement, "secrets", SimpleNamespace(token_bytes=bytes)),
+        (Tally, "add", lambda *_: None),
+    ],
+    ids=["lease", "epoch", "checksum"],
+)
+def test_it_fails_without_each_check(monkeypatch, removal):
+    monkeypatch.setattr(*removal)
+    with pytest.raises(AssertionError, match=r"wrong bytes|wrong note|was committed before"):
+        run(range(3000))
