@@ -43,5 +43,5 @@ if not TYPE_CHECKING:
         """PyTorch takes seconds to load, and describing or planning needs none of it."""
         if name not in __all__:
             raise AttributeError(f"module 'transceiver' has no attribute {name!r}")
-        module = {"register": "tensors", "zeros": "tensors", "Settings": "transfer"}.get(name, name.lower())
+        module = "tensors" if name.islower() else "transfer" if name == "Settings" else name.lower()
         return getattr(import_module(f"transceiver.{module}"), name)

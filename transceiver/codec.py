@@ -35,9 +35,9 @@ class Codec:
             if _expect(int, version) != self._version:
                 raise Incompatible(f"protocol version differs: {self._version} here, {version} at the peer")
             name, fields = rest
-            return _reader(self._kinds[name])(fields)
+            return _reader(self._kinds[_expect(str, name)[:99]])(fields)
         except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
-            raise ProtocolError(f"malformed message ({repr(error)[:200]})") from error
+            raise ProtocolError(f"malformed message ({type(error).__name__}: {str(error)[:200]})") from error
 
     def _unpack(self, data: bytes) -> Any:
         if not (left := self._max_items or 0) or len(data) <= _TOO_SHORT_TO_MATTER:

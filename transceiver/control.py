@@ -21,6 +21,8 @@ from transceiver.messages import CODEC, MAX_MESSAGE_BYTES, Failure, Message, Ref
 from transceiver.transfer import Settings
 
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
+_CUT_OFF_BYTES = 4 * MAX_MESSAGE_BYTES
+"""Above this zmq drops the connection, unread and without telling us why."""
 # As shares of `Settings.liveness`. A frozen peer is noticed after the silence and at most two beats.
 _BEAT, _SILENCE = 0.1, 0.7
 
@@ -170,7 +172,7 @@ class Control:
     def _socket(self, kind: int, handler: Handler) -> zmq.Socket:
         socket, milliseconds = self._context.socket(kind), 1000 * self._settings.liveness
         # At its high-water mark a socket would drop or block. The linger lets last words leave.
-        socket.hwm, socket.linger, socket.maxmsgsize = 0, 200, MAX_MESSAGE_BYTES
+        socket.hwm, socket.linger, socket.maxmsgsize = 0, 200, _CUT_OFF_BYTES
         socket.heartbeat_ivl = int(_BEAT * milliseconds)
         socket.heartbeat_timeout = socket.handshake_ivl = socket.connect_timeout = int(_SILENCE * milliseconds)
         self._watch(socket, partial(self._deliver, socket, handler))
@@ -194,6 +196,8 @@ class Control:
         if not called and not frames[-1]:
             return
         try:
+            if len(frames) > 1 + called or len(frames[-1]) > MAX_MESSAGE_BYTES:
+                raise ProtocolError(f"a message has several parts, or over {MAX_MESSAGE_BYTES} bytes")
             handler(channel, CODEC.decode(frames[-1]))
             if called:
                 self._callers.add(channel)

@@ -52,7 +52,8 @@ class Layout:
         if min(self.tp, self.pp, self.attention_dp, self.cp, self.cp_block, *self.layers) < 1:
             raise SetupError("every number in a layout must be at least 1")
         if self.ranks > MAX_RANKS or self.cp_block > MAX_CP_BLOCK:
-            raise SetupError(f"{self} is too large; use at most {MAX_RANKS} ranks and a cp_block of {MAX_CP_BLOCK}")
+            limits = f"{MAX_RANKS} ranks and a cp_block of {MAX_CP_BLOCK}"
+            raise SetupError(f"{str(self)[:80]} is too large; use at most {limits}")
         if self.tp % self.attention_dp:
             raise SetupError(f"attention_dp={self.attention_dp} does not divide tp={self.tp}; make tp a multiple of it")
         if self.layers and len(self.layers) != self.pp:
@@ -101,7 +102,7 @@ class Layout:
                 ways = f"tp{'/attention_dp' * (self.attention_dp > 1)}={self.cache_tp}"
                 raise SetupError(f"{ways} does not divide this model's {group.heads} {group.name} heads; use {choices}")
         if self.layers and sum(self.layers) != spec.layers:
-            raise SetupError(f"the stages of {self} have {sum(self.layers)} layers; make them add up to {spec.layers}")
+            raise SetupError(f"the stages have {sum(self.layers)} layers; make them add up to {spec.layers}")
         if self.pp > spec.layers:
             raise SetupError(f"pp={self.pp} is more than this model's {spec.layers} layers; use at most {spec.layers}")
 

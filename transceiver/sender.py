@@ -12,7 +12,7 @@ from transceiver.copy.jobs import Jobs, Mark
 from transceiver.errors import Cancelled, Incompatible, ProtocolError, SetupError, TransferError
 from transceiver.handshake import compare, travelling
 from transceiver.layout import Shard
-from transceiver.lease import MAX_LEASES, LeaseTable
+from transceiver.lease import LeaseTable
 from transceiver.memory import GivenTables, Memory
 from transceiver.outgoing import Outgoing
 from transceiver.plan import Piece, plan
@@ -20,7 +20,7 @@ from transceiver.rank import Rank
 from transceiver.routes.packer import Packer
 from transceiver.transfer import Settings
 
-MAX_SESSIONS = 4096
+MAX_SESSIONS, MAX_WANTS = 4096, 16384
 
 
 @dataclass
@@ -146,8 +146,8 @@ class Sender(Rank):
             case m.Want(key, id) if key in self.keys:
                 ended = Cancelled(f"the offer of {key!r} has ended: {self.keys.cause(key)}")
                 channel.send(m.Revoked(key, id, m.Failure.of(ended)))
-            case m.Want(key, id) if len(session.wants) >= MAX_LEASES:
-                full = TransferError(f"this receiver waits for {MAX_LEASES} offers already")
+            case m.Want(key, id) if len(session.wants) >= MAX_WANTS:
+                full = TransferError(f"this receiver waits for {MAX_WANTS} offers already")
                 channel.send(m.Revoked(key, id, m.Failure.of(full)))
                 raise ProtocolError(str(full))
             case m.Want(key, id):

@@ -73,7 +73,7 @@ def export(tensor: torch.Tensor) -> Handle:
             raise Unmappable(f"the sender cannot export its GPU memory ({error})") from error
     base = tensor.untyped_storage().data_ptr()
     if base not in _memfds:
-        raise Unmappable("the sender's memory does not come from transceiver.sharing.allocate")
+        raise Unmappable("the sender's memory does not come from transceiver.zeros")
     return Handle(_memfds[base], b"", tensor.data_ptr() - base, tensor.nbytes)
 
 

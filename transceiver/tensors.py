@@ -18,7 +18,8 @@ Tensors = Mapping[str, Mapping[str, Iterable[Tensor]]]
 
 def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
     """A tensor that another process on this host can map, so that it can be sent by the direct route."""
-    return sharing.allocate(prod(shape) * dtype.itemsize, torch.device(device)).view(dtype).view(*shape)
+    memory = sharing.allocate(max(prod(shape), 1) * dtype.itemsize, torch.device(device))
+    return memory.view(dtype)[: prod(shape)].view(tuple(shape))
 
 
 def register(shard: Shard, tensors: Tensors) -> Memory:

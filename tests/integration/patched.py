@@ -1,11 +1,14 @@
 """Ranks with one part replaced, so that a test can reach what seeded models and a CPU otherwise do not."""
 
+import time
+
 import torch
 
 from disagg.engine import generation, rank, runner
 from disagg.engine.executor import GenerationExecutor
 from disagg.models.layers import experts
 from disagg.pool.batch import Batch
+from transceiver.routes.unpacker import Unpacker
 
 
 def run(pipe, model, options, seat):
@@ -63,4 +66,20 @@ def run_without_waiting(pipe, model, options, seat):
 
     runner.Graphs.prepare = profiled(runner.Graphs.prepare, first_of_its_shape)
     Batch.of = profiled(Batch.of)
+    rank.run(pipe, model, options, seat)
+
+
+def run_with_faults(pipe, model, options, seat):
+    """A request's label says what befalls it on generation rank 1: `damage` to a chunk, or a step that `hang`s."""
+    unpack, forward = Unpacker._unpack, GenerationExecutor._run
+
+    def damaged(unpacker, flow, span, checksum, *rest):
+        unpack(unpacker, flow, span, checksum ^ flow.landing.key.endswith("damage"), *rest)
+
+    def hung(executor, step):
+        time.sleep(999 * step.rows[0].key.endswith("hang"))
+        return forward(executor, step)
+
+    if seat.shard.rank:
+        Unpacker._unpack, GenerationExecutor._run = damaged, hung
     rank.run(pipe, model, options, seat)

@@ -5,8 +5,10 @@ import time
 import psutil
 import pytest
 
+from disagg.engine import messages as m
+from disagg.engine.pair import Answer
 from disagg.errors import DisaggError
-from tests.integration import spoil
+from tests.integration import patched, spoil
 
 pytestmark = pytest.mark.workers
 
@@ -82,3 +84,31 @@ def test_replicas_hold_whole_requests_and_idle_ones_use_the_padding_slot(
         again = pair.wait(pair.submit(prompts[0], 12, ignore_eos=True))
         assert workers.gap(pair, prompts[0], again) < workers.tolerance
         assert again.prefill.cached_tokens == again.transfer.kept_tokens == 64
+
+
+def test_offers_stay_pinned_and_two_orders_of_arrival_do_not_deadlock(workers, checkpoint, route):
+    """Each pool fits one request. The second presses on the first's offer, which is asked for last."""
+    folder, prompts = checkpoint("granite"), {key: tuple(workers.prompt(60, ord(key))) for key in "ab"}
+    with workers.start(folder, "tp=1", "tp=1", route=route, max_batch_size=1, expected_tokens=(64,)) as pair:
+        answers = {key: pair._answers.setdefault(key, Answer(key)) for key in prompts}
+        for key in "ab":
+            pair.children.send("context rank 0", m.Prefill(key, prompts[key], ""))
+        while not answers["a"].prefill:
+            pair.poll()
+        for key in "ba":
+            request = m.Generate(key, pair.listening["context"].address, prompts[key], "", 4, ())
+            pair.children.send("generation rank 0", request)
+            time.sleep(0.2)
+        for key, answer in answers.items():
+            assert workers.gap(pair, prompts[key], pair.wait(answer)) < workers.tolerance
+
+
+def test_nothing_of_a_failed_transfer_is_cached_and_a_hung_step_ends_the_worker(workers, checkpoint):
+    options = {"route": "ucx", "checksum": True, "step_timeout": 5}
+    with workers.start(checkpoint("granite"), "tp=1", "pp=2", patched.run_with_faults, **options) as pair:
+        prompt = workers.prompt(70)
+        with pytest.raises(DisaggError, match="checksum"):
+            pair.wait(pair.submit(prompt, 4, salt="s", label="damage"))
+        assert workers.check(pair, prompt, salt="s").transfer.kept_tokens == 0
+        with pytest.raises(DisaggError, match="a step has hung"):
+            pair.wait(pair.submit(prompt, 4, label="hang"))

@@ -30,6 +30,10 @@ def test_an_installed_package_plans_and_with_the_engine_extra_generates(source, 
     assert len(lines("plan", *common, "--tokens", 3, **installed)[0]["transfers"]) == 4
     assert "engine extra" in disagg("generate", *common, "--prompt-ids", "5,6,7", **installed).stderr
 
+    assert "engine extra" in disagg("serve", *common, **installed).stderr
+    assert disagg("doctor", **installed).returncode == 0
+    subprocess.run([tmp_path / "env/bin/python", ROOT / "examples/join_pools.py"], check=True, cwd=tmp_path)
+
     pip("install", f"disagg[engine] @ {url}")
     (result,) = lines("generate", *common, "--prompt-ids", "5,6,7", "--max-tokens", 4, "--ignore-eos", **installed)
     assert len(result["token_ids"]) == 4 and result["transfer"]["state_bytes"] > 0

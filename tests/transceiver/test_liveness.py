@@ -44,10 +44,13 @@ def receive_from(rig, peer, key):
 def test_a_receiver_outlives_a_sender_that_stops_mid_transfer(route, tls, ending, device):
     rig = Rig("auto", device=device, **LARGE)
     with rig, remote.start(remote.sender, settings(rig, route), device, ending, tls) as peer:
-        all_fail(rig.receive(receive_from(rig, peer, "doomed")).incoming, TransferError)
+        doomed = rig.receive(receive_from(rig, peer, "doomed"))
+        all_fail(doomed.incoming, TransferError)
         eventually(rig.idle)
         eventually(lambda: not mapped_pools())
-        request = rig.start("next")
+        request = rig.expect(rig.offer(rig.request("next")))
+        request.tables = doomed.tables
+        request.incoming[0].receive(doomed.tables[0])
         eventually(lambda: request.incoming[0].done)
         # Whatever a frozen sender still had on the way must land nowhere.
         if ending == signal.SIGSTOP:

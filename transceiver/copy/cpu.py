@@ -20,7 +20,7 @@ _AHEAD = 3
 
 
 def run(copy: Copy) -> int:
-    """Gives the checksum, if its jobs ask for one."""
+    """Gives the checksum, if its jobs ask for one. One side must then be the buffer."""
     jobs = copy.jobs
     return _run(jobs.array, *j.tasks_and_tables(copy.cut()), jobs.packs, jobs.unpacks, jobs.checks)
 
@@ -72,8 +72,11 @@ def _fence(typing: Any) -> Any:
 @compiled(error_model="numpy", inline="always")
 def _locate(
     job: Ints, side: int, tables: NDArray[np.int32], table: int, index: tuple[int, int, int, int, int]
-) -> tuple[int, int]:
-    """A byte's address, and how many bytes of the stream follow it contiguously, in that side's dtype."""
+) -> tuple[int, int, int, int]:
+    """A byte's address, and how many bytes of the stream follow it contiguously, in that side's dtype.
+
+    Then the step to the next run along the innermost axis that is cut, and how many such runs its page has room for.
+    """
     unit, token, row, column, byte = index
     turn, into = (0, token) if token < job[j.LENGTH] else divmod(token, job[j.LENGTH])
     token = turn * job[side + j.LOCAL_PERIOD] + job[side + j.LOCAL_PHASE] + into
@@ -86,7 +89,9 @@ def _locate(
     if job[side + j.TOKEN] == job[side + j.LOCAL_RUN] and job[j.ROWS] * job[j.COLUMNS] == 1:
         runs = min(job[side + j.BLOCK_SIZE] - token, job[j.LENGTH] - into)
     room = min(runs * job[side + j.LOCAL_RUN] - byte, job[side + j.PAGE_BYTES] - inner)
-    return job[side + j.BASE] + page * job[side + j.PAGE_STRIDE] + inner, room
+    step, left = job[side + (j.COLUMN if job[j.COLUMNS] > 1 else j.ROW)], job[side + j.PAGE_BYTES] - inner
+    repeats = 1 + (left - job[side + j.LOCAL_RUN]) // step if step else 1
+    return job[side + j.BASE] + page * job[side + j.PAGE_STRIDE] + inner, room, step, repeats
 
 
 @compiled(inline="always")
@@ -101,6 +106,21 @@ def _move(destination: int, source: int, size: int, packs: bool) -> None:
             _stream_line(destination + stream * part + line, source + stream * part + line)
     for line in range(_STREAMS * part, size, _LINE):
         _stream_line(destination + line, source + line)
+
+
+@compiled()
+def _move_each(destination: int, source: int, size: int, count: int, to_step: int, from_step: int) -> None:
+    """Short runs, as of a transposed tensor. With its size known, such a copy is one instruction or two."""
+    for index in range(count):
+        to, origin = destination + index * to_step, source + index * from_step
+        if size == _LINE:
+            _memcpy(to, origin, _LINE)
+        elif size == 4:
+            _memcpy(to, origin, 4)
+        elif size == 2:
+            _memcpy(to, origin, 2)
+        else:
+            _memcpy(to, origin, size)
 
 
 @compiled(error_model="numpy")
@@ -140,20 +160,23 @@ def _sum(job: Ints, task: Ints, position: int, address: int, size: int) -> Any:
 def _run(jobs: Ints, tasks: Ints, tables: NDArray[np.int32], packs: bool, unpacks: bool, checks: bool) -> Any:
     total = numba.uint64(0)
     # Blocks lie far apart, so a run is copied only once the next few are known and on their way from memory.
-    queued = np.zeros((_AHEAD, 4), np.int64)
+    queued = np.zeros((_AHEAD, 7), np.int64)
     for task in tasks:
         job = jobs[task[j.INDEX]]
         unit_bytes = task[j.TOKENS] * job[j.ROWS] * job[j.COLUMNS] * job[j.RUN]
         position, found, copied = task[j.START], 0, 0
         while position < task[j.STOP] or copied < found:
             if position == task[j.STOP] or found - copied == _AHEAD:
-                destination, source, size, start = queued[copied % _AHEAD]
+                destination, source, size, start, count, to_step, from_step = queued[copied % _AHEAD]
                 if job[j.CONVERSION]:
-                    _convert(job, destination, source, size)
+                    for index in range(count):
+                        _convert(job, destination + index * to_step, source + index * from_step, size)
+                elif count > 1:
+                    _move_each(destination, source, size, count, to_step, from_step)
                 else:
                     _move(destination, source, size, packs)
                 if checks:
-                    total += _sum(job, task, start, destination if packs else source, size)
+                    total += _sum(job, task, start, destination if packs else source, size * count)
                 copied += 1
                 continue
             unit, within = divmod(position, unit_bytes)
@@ -163,18 +186,26 @@ def _run(jobs: Ints, tasks: Ints, tables: NDArray[np.int32], packs: bool, unpack
             token += task[j.FIRST]
             source = destination = task[j.BUFFER] + position
             size = min(task[j.STOP] - position, unit_bytes - within)
+            count = job[j.COLUMNS] - column if job[j.COLUMNS] > 1 else job[j.ROWS] - row
+            to_step = from_step = job[j.RUN]
             if not unpacks:
-                source, room = _locate(job, j.SOURCE, tables, task[j.SOURCE_TABLE], (unit, token, row, column, byte))
-                size = min(size, room)
+                place = (unit, token, row, column, byte)
+                source, room, from_step, repeats = _locate(job, j.SOURCE, tables, task[j.SOURCE_TABLE], place)
+                size, count = min(size, room), min(count, repeats)
             if not packs:
-                index = (unit, token, row, column, byte * job[j.NEW_ITEM] // job[j.ITEM] if byte else 0)
-                destination, room = _locate(job, j.DESTINATION, tables, task[j.DESTINATION_TABLE], index)
+                place = (unit, token, row, column, byte * job[j.NEW_ITEM] // job[j.ITEM] if byte else 0)
+                destination, room, to_step, repeats = _locate(
+                    job, j.DESTINATION, tables, task[j.DESTINATION_TABLE], place
+                )
                 size = min(size, room // job[j.NEW_ITEM] * job[j.ITEM] if job[j.CONVERSION] else room)
+                count = min(count, repeats)
+            count = min(count, (task[j.STOP] - position) // size) if count > 1 and size == job[j.RUN] else 1
             for page in range(0, min(size, 2 * _PAGE), _PAGE):
                 for line in range(0, 4 * _LINE, _LINE):
                     _prefetch(source + page + line)
             entry = queued[found % _AHEAD]
             entry[0], entry[1], entry[2], entry[3] = destination, source, size, position
-            position, found = position + size, found + 1
+            entry[4], entry[5], entry[6] = count, to_step, from_step
+            position, found = position + size * count, found + 1
     _fence()
     return total
