@@ -4,7 +4,7 @@ RUN ?= .venv/bin/python -m
 PROTO_OUT ?= .
 INSTALLED := $(if $(findstring .venv/,$(RUN)),.venv/installed)
 
-.PHONY: install demo test lint test-gpu test-multi-gpu test-cluster test-deploy test-long soak test-install bench proto
+.PHONY: install demo test lint test-gpu test-multi-gpu test-cluster test-deploy test-long soak test-vllm test-install bench bench-vllm proto
 
 install: $(INSTALLED)
 
@@ -42,6 +42,17 @@ test-long: install
 
 soak: install
 	$(RUN) pytest -s -m soak $(PYTEST_FLAGS)
+
+.venv-vllm/installed: pyproject.toml deploy/constraints-vllm.txt
+	test -x .venv-vllm/bin/python || $(PYTHON) -m venv .venv-vllm
+	deploy/install-vllm .venv-vllm/bin/python nixl --editable .
+	touch $@
+
+test-vllm: install .venv-vllm/installed
+	$(RUN) pytest -m vllm -rsx $(PYTEST_FLAGS)
+
+bench-vllm: install .venv-vllm/installed
+	$(RUN) tests.vllm.bench
 
 test-install: install
 	$(RUN) pytest -m install

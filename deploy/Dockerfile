@@ -6,8 +6,8 @@ ARG VARIANT=cpu
 FROM ${BASE} AS runtime
 ARG VARIANT
 # Triton compiles a small launcher on first use. The CPU kernels bring their own compiler.
-RUN case "$VARIANT" in cpu) more= ;; cuda) more="gcc libc6-dev python3-dev" ;; \
-        *) echo "VARIANT must be cpu or cuda" >&2; exit 1 ;; esac \
+RUN case "$VARIANT" in cpu) more= ;; vllm) more=libnuma1 ;; cuda) more="gcc libc6-dev python3-dev" ;; \
+        *) echo "VARIANT must be cpu, cuda or vllm" >&2; exit 1 ;; esac \
     && apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends ca-certificates python3 $more \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb \
@@ -19,14 +19,16 @@ ARG VARIANT
 ARG TORCH_CPU_INDEX=https://download.pytorch.org/whl/cpu
 # For a mirror.
 ARG PIP_INDEX_URL PIP_FIND_LINKS PIP_CERT
-ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/source/deploy/constraints.txt PATH=/opt/disagg/bin:$PATH
+ENV PIP_NO_CACHE_DIR=1 PATH=/opt/disagg/bin:$PATH
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends python3-venv \
     && python3 -m venv /opt/disagg
-COPY deploy/constraints.txt /source/deploy/
-RUN if [ "$VARIANT" = cpu ]; then pip install --no-deps --index-url "$TORCH_CPU_INDEX" torch; else pip install torch; fi
+COPY deploy/constraints.txt /tmp/
+RUN if [ "$VARIANT" = cuda ]; then pip install -c /tmp/constraints.txt torch; \
+    else pip install -c /tmp/constraints.txt --no-deps --index-url "$TORCH_CPU_INDEX" torch; fi
 COPY . /source
-RUN pip install '/source[engine]'
+RUN if [ "$VARIANT" = vllm ]; then /source/deploy/install-vllm python /source; \
+    else pip install -c /tmp/constraints.txt '/source[engine]'; fi
 
 FROM runtime
 COPY --from=build /opt/disagg /opt/disagg
@@ -34,7 +36,8 @@ COPY --from=build /opt/disagg /opt/disagg
 # Some clusters mount the driver at /usr/local/nvidia, and leave the paths to the image.
 ENV PATH=/opt/disagg/bin:$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     HF_HOME=/models XDG_CACHE_HOME=/tmp/cache NUMBA_CACHE_DIR=/tmp/cache/numba \
-    TRITON_HOME=/tmp/cache CUDA_CACHE_PATH=/tmp/cache/cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility
+    TRITON_HOME=/tmp/cache CUDA_CACHE_PATH=/tmp/cache/cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    XDG_CONFIG_HOME=/tmp/config VLLM_NO_USAGE_STATS=1 VLLM_CPU_OMP_THREADS_BIND=nobind
 USER 10001:10001
 WORKDIR /home/disagg
 ENTRYPOINT ["disagg"]

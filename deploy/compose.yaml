@@ -41,7 +41,7 @@ services:
     <<: *disagg
     build: {context: .., dockerfile: deploy/Dockerfile, args: {VARIANT: cpu}}
     entrypoint: [sh, -c]
-    command: ["disagg secret new --exist-ok /secrets/cluster/secret && disagg secret new --exist-ok /secrets/api/key"]
+    command: ["for name in cluster/secret cluster/worker-key api/key; do disagg secret new --exist-ok /secrets/$$name || exit; done"]
     network_mode: none
     volumes: ["cluster-secret:/secrets/cluster", "api-key:/secrets/api"]
 

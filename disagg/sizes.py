@@ -1,4 +1,4 @@
-"""Byte counts, as people write and read them."""
+"""Byte counts, rates and port ranges, as people write and read them."""
 
 import re
 
@@ -34,3 +34,10 @@ def show_rate(bytes_per_second: float) -> str:
     power = min(max(len(f"{bytes_per_second:.0f}") - 1, 3) // 3, len(_PREFIXES))
     count, prefix = bytes_per_second / 1000**power, "kMGT"[power - 1]
     return f"{count:.1f} {prefix}B/s ({8 * count:.0f} {prefix}bit/s)"
+
+
+def parse_ports(text: str) -> range:
+    match = re.fullmatch(r"\s*([0-9]{1,5})\s*[-:]\s*([0-9]{1,5})\s*", text)
+    if not match or not 0 < int(match[1]) <= int(match[2]) <= 65535:
+        raise DisaggError(f"cannot read the port range {text[:40]!r}; write it like 20000-20099")
+    return range(int(match[1]), int(match[2]) + 1)

@@ -53,12 +53,20 @@ class Connection:
         self._deadline = owner.settings.clock() + owner.settings.timeout
         self._sender: m.Welcome | None = None
         self._groups: tuple[str, ...] = ()
+        self._unsaid: list[m.Message] = []
         self._dial(0, address)
 
     def add(self, incoming: Incoming) -> None:
         self.transfers[incoming.key] = incoming
         if self.settled.is_set():
             incoming.connected(self._sources(), self._groups)
+
+    def remove(self, incoming: Incoming) -> None:
+        del self.transfers[incoming.key]
+        if not self.settled.is_set() and incoming.error and incoming.id and self._owner.shard.rank == 0:
+            # The sender must still hear of it, or its offer would wait for the lease to lapse.
+            ending = m.Close(incoming.key, incoming.id, m.Failure.of(incoming.error))
+            self._unsaid += [m.Want(incoming.key, incoming.id), ending]
 
     def tick(self) -> None:
         now = self._owner.settings.clock()
@@ -167,5 +175,8 @@ class Connection:
         link.ready = True
         if not self.settled.is_set() and all(each.ready for each in self.links):
             self.settled.set()
+            for each, message in product(self.links, self._unsaid):
+                each.send(message)
+            self._unsaid.clear()
             for incoming in list(self.transfers.values()):
                 incoming.connected(self._sources(), self._groups)

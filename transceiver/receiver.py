@@ -48,7 +48,7 @@ class Receiver(Rank):
             self.keys.claim(key)
 
             def ended(incoming: Incoming) -> None:
-                del connection.transfers[key], self._incoming[key]
+                connection.remove(self._incoming.pop(key))
 
             incoming = self._incoming[key] = Incoming(
                 key,

@@ -23,6 +23,11 @@ class RouteName(StrEnum):
     direct = "direct"
 
 
+class EngineName(StrEnum):
+    disagg = "disagg"
+    vllm = "vllm"
+
+
 class RoleName(StrEnum):
     context = "context"
     generation = "generation"

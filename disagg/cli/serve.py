@@ -17,7 +17,7 @@ from disagg.cli.output import loading
 from disagg.errors import DisaggError
 from disagg.service import log
 from disagg.service.credentials import read_lines, read_secrets, require_secret
-from disagg.sizes import parse_size
+from disagg.sizes import parse_ports, parse_size
 from transceiver.address import Address, is_ip, is_loopback, is_wildcard, resolve
 from transceiver.layout import Layout
 
@@ -133,7 +133,7 @@ def worker(
         host=host,
         port=address.port,
         advertise=advertised,
-        ports=_ports(port_range) if port_range else None,
+        ports=parse_ports(port_range) if port_range else None,
         secrets=secrets,
         transport=require_transport.value if require_transport else None,
     )
@@ -151,6 +151,8 @@ def router(
     http: HttpFlags,
     context_worker: Workers = None,
     generation_worker: Workers = None,
+    engine: Annotated[options.EngineName, Option(help="What the workers are.")] = options.EngineName.disagg,
+    worker_key_file: Annotated[Path | None, Option(metavar="FILE", help="The --api-key of vLLM servers.")] = None,
     secret_file: options.SecretFile = None,
     drain_timeout: DrainTimeout = 60,
     config: Config = None,
@@ -160,10 +162,13 @@ def router(
     if not names["generation"]:
         raise DisaggError("there is no generation worker; give --generation-worker HOST:PORT")
     secrets = read_secrets(secret_file)
-    require_secret(secrets, http.address.host)
-    for name in (*names["context"], *names["generation"]):
-        if is_ip(name.host):
+    if engine == "disagg":
+        require_secret(secrets, http.address.host)
+        for name in (name for each in names.values() for name in each if is_ip(name.host)):
             require_secret(secrets, name.host, "reaching")
+    if worker_key_file and engine != "vllm":
+        raise DisaggError("--worker-key-file is for vLLM servers; give --engine vllm too")
+    worker_key = read_lines(worker_key_file, "worker key")[0] if worker_key_file else None
     keys = http.api_keys()
     log.start()
 
@@ -171,9 +176,14 @@ def router(
     from disagg.service.router.fleet import Fleet
     from disagg.service.router.server import Router
     from disagg.service.router.text import Language
+    from disagg.service.router.vllm import Vllm
+    from disagg.service.router.wire import Grpc, Wire
+
+    def wire(role: "Role", address: Address) -> Wire:
+        return Vllm(role, address, worker_key) if engine == "vllm" else Grpc(address)
 
     async def run() -> None:
-        fleet = Fleet(names, partial(read_secrets, secret_file), language.vocabulary)
+        fleet = Fleet(names, partial(read_secrets, secret_file), language.vocabulary, wire)
         with stop_signals() as stop:
             await Router(http.served_model_name or model, language, fleet, limits, keys).serve(listener, stop)
 
@@ -200,10 +210,3 @@ def _advertised(text: str, port: int) -> str:
             f"cannot advertise {text[:80]!r}; give one host, at which peers reach this worker's own ports"
         )
     return address.host
-
-
-def _ports(text: str) -> range:
-    match = re.fullmatch(r"\s*([0-9]{1,5})\s*[-:]\s*([0-9]{1,5})\s*", text)
-    if not match or not 0 < int(match[1]) <= int(match[2]) <= 65535:
-        raise DisaggError(f"cannot read the port range {text[:40]!r}; write it like 20000-20099")
-    return range(int(match[1]), int(match[2]) + 1)

@@ -1,6 +1,5 @@
 """What rank 0 of either worker decides alike: whom to admit, and when a request is over. No tensor appears here."""
 
-import re
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -12,7 +11,7 @@ from disagg.engine import messages as m
 from disagg.engine.options import Options
 from disagg.engine.sampling import Sampling
 from disagg.engine.sizing import Sizing
-from disagg.errors import DisaggError
+from disagg.errors import DisaggError, cause_of
 from disagg.pool.allocator import Allocator, Holding
 from disagg.pool.orders import Order
 from transceiver.errors import Cancelled
@@ -129,7 +128,7 @@ class Scheduler(ABC):
             self._sizing.allocators[self._replicas.pop(key)].release(holding)
         self._refused = None
         self._release.append(key)
-        cause = re.sub("(?<=.)(?=[A-Z])", "_", type(error).__name__).lower() if error else ""
+        cause = cause_of(error) if error else ""
         self._emit(m.Ended(key, str(error) if error else None, self._sizing.live_bytes, cause))
 
 

@@ -1,5 +1,6 @@
 """Finds and reads a model's `config.json`."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from disagg.geometry.builtin import GEOMETRIES
 MAX_CONFIG_BYTES = 4 << 20
 MAX_LAYERS = 4096
 MAX_SIZE = 1 << 24
+_NOT_MATHEMATICS = {"_name_or_path", "transformers_version", "architectures", "auto_map", "dtype", "use_cache"}
 
 
 class Config:
@@ -86,3 +88,12 @@ def read_json(path: Path, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise DisaggError(f"{str(path)!r} does not hold a JSON object; give a model's config.json")
     return values
+
+
+def facts(values: dict[str, Any]) -> dict[str, str]:
+    """What two sides must agree on, each short enough to name in an error."""
+    texts = {name: json.dumps(value, sort_keys=True) for name, value in values.items() if name not in _NOT_MATHEMATICS}
+    return {
+        f"config.{name}": text if len(text) <= 200 else hashlib.sha256(text.encode()).hexdigest()[:16]
+        for name, text in texts.items()
+    }

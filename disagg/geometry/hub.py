@@ -29,3 +29,10 @@ def fetch(model: str, patterns: list[str]) -> Path:
         raise DisaggError(
             f"{model!r} is not a folder, and Hugging Face did not give it ({cause}); check the name and HF_TOKEN"
         ) from error
+
+
+def cached(model: str, revision: str | None) -> Path:
+    """The folder of a model that another program has fetched."""
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(model, "config.json", revision=revision, local_files_only=True)).parent

@@ -28,8 +28,8 @@ _SAMPLE = 4096
 class Checkpoint:
     """The files are mapped, so reading a slice touches only that slice."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, floats_only: bool = True) -> None:
+        self.folder, self._floats_only = folder, floats_only
         self._tensors: dict[str, tuple[Any, str]] = {}
         for path in _files(folder):
             try:
@@ -64,7 +64,7 @@ class Checkpoint:
         return digest.hexdigest()[:16]
 
     def _add(self, file: Any, stored: str) -> None:
-        if (dtype := file.get_slice(stored).get_dtype()) not in _FLOATS:
+        if (dtype := file.get_slice(stored).get_dtype()) not in _FLOATS and self._floats_only:
             raise DisaggError(f"the weight {stored!r} is quantised ({dtype}); use a bf16, fp16 or fp32 checkpoint")
         name = stored
         for pattern, replacement in _RENAMED:

@@ -1,6 +1,5 @@
 """Opens a model for the workers: its files, its settings as `transformers` reads them, and its identity."""
 
-import hashlib
 import json
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,15 +12,13 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from disagg.errors import DisaggError
 from disagg.geometry import hub
 from disagg.geometry.builtin import GEOMETRIES
-from disagg.geometry.config import Config, load_config, read_json
+from disagg.geometry.config import Config, facts, load_config, read_json
 from disagg.geometry.families import describe
 from disagg.geometry.kinds import Dtypes
 from disagg.models import tokenizer
 from disagg.models.checkpoint import Checkpoint
 from disagg.models.decoder import Model, verify
 from disagg.models.families import FAMILIES
-
-_NOT_MATHEMATICS = {"_name_or_path", "transformers_version", "architectures", "auto_map", "dtype", "use_cache"}
 
 
 def open_model(name: str, device: str, dtype: str | None = None, state_dtype: str = "float32") -> Model:
@@ -53,7 +50,7 @@ def open_model(name: str, device: str, dtype: str | None = None, state_dtype: st
     checkpoint = Checkpoint(folder)
     model = Model(folder, SimpleNamespace(**values), spec, dtype, _stop_tokens(folder, text), {})
     verify(model, checkpoint)
-    model.identity.update(weights=checkpoint.fingerprint(), **_facts(values))
+    model.identity.update(weights=checkpoint.fingerprint(), **facts(values))
     return model
 
 
@@ -92,11 +89,3 @@ def _stop_tokens(folder: Path, config: Any) -> tuple[int, ...]:
     tokens = read_json(path).get("eos_token_id") if path.exists() else None
     tokens = config.eos_token_id if tokens is None else tokens
     return tuple(token for token in (tokens if isinstance(tokens, list) else [tokens]) if isinstance(token, int))
-
-
-def _facts(values: dict[str, Any]) -> dict[str, str]:
-    texts = {name: json.dumps(value, sort_keys=True) for name, value in values.items() if name not in _NOT_MATHEMATICS}
-    return {
-        f"config.{name}": text if len(text) <= 200 else hashlib.sha256(text.encode()).hexdigest()[:16]
-        for name, text in texts.items()
-    }

@@ -1,3 +1,4 @@
+import functools
 import shutil
 import signal
 
@@ -16,9 +17,16 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(scope="session")
-def image(tmp_path_factory):
-    yield Image(store := tmp_path_factory.mktemp("images"))
+def images(tmp_path_factory):
+    """Gives the image of a variant, which it builds on first use."""
+    store = tmp_path_factory.mktemp("images")
+    yield functools.cache(lambda variant: Image(store / variant, variant))
     shutil.rmtree(store)
+
+
+@pytest.fixture(scope="session")
+def image(images):
+    return images("cpu")
 
 
 @pytest.fixture(scope="session")
@@ -56,17 +64,20 @@ def check_answer():
 class Site(Cluster):
     """Containers, each on a host of its own, and the names that they know each other by."""
 
-    def __init__(self, folder, image):
+    def __init__(self, folder, images):
         super().__init__(folder)
-        self.image, self.network, self.hosts = image, self.enter_context(Network()), folder / "hosts"
+        self.images, self.network, self.hosts = images, self.enter_context(Network()), folder / "hosts"
         self.hosts.write_text("127.0.0.1 localhost\n")
 
     def name(self, host, name):
         with self.hosts.open("a") as file:
             file.write(f"{host.ip} {name}\n")
 
+    def command(self, container):
+        return self.images(container.variant).command(container, self.hosts)
+
     def launch(self, host, container):
-        return self.start(program=(*host.prefix, *self.image.command(container, self.hosts)))
+        return self.start(program=(*host.prefix, *self.command(container)))
 
     def terminate(self, service):
         """As an engine does, by a signal to the container's first process."""
@@ -75,6 +86,6 @@ class Site(Cluster):
 
 
 @pytest.fixture
-def site(tmp_path, image):
-    with Site(tmp_path, image) as site:
+def site(tmp_path, images):
+    with Site(tmp_path, images) as site:
         yield site

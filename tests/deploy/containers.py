@@ -21,21 +21,30 @@ def run(*command, **options):
 
 @dataclass
 class Container:
+    image: str
     entrypoint: list | None
     arguments: list
     environment: dict = field(default_factory=dict)
     mounts: list = field(default_factory=list)
     """Each is a folder here, a path there, and whether it is read-only."""
 
+    @property
+    def variant(self):
+        return self.image.rpartition("-")[2]
+
+    @property
+    def shared_bytes(self):
+        return 1 << 30 if self.variant == "vllm" else 64 << 20
+
 
 class Image:
-    def __init__(self, store):
+    def __init__(self, store, variant="cpu"):
         self._buildah = ("buildah", "--root", store / "root", "--runroot", store / "run", "--storage-driver", "vfs")
         base = self.buildah("from", "scratch").strip()
         self.buildah("add", base, ROOT / ".tools/debian", "/")
         self.buildah("commit", "--rm", base, "base")
         # The build uses whichever package sources this host's pip does.
-        arguments = {"BASE": "localhost/base", "VARIANT": "cpu"}
+        arguments = {"BASE": "localhost/base", "VARIANT": variant}
         arguments |= {k: os.environ[k] for k in ("PIP_INDEX_URL", "PIP_FIND_LINKS", "PIP_CERT") if k in os.environ}
         if "PIP_FIND_LINKS" in arguments:
             arguments["TORCH_CPU_INDEX"] = arguments.get("PIP_INDEX_URL", "https://pypi.org/simple")
@@ -56,11 +65,22 @@ class Image:
         return run(*self._buildah, *arguments)
 
     def command(self, container, hosts):
-        """With a read-only root, its own processes and IPC, 64 MB of shared memory and no capability."""
+        """With a read-only root, its own processes and IPC, little shared memory and no capability."""
         user, group = self.config["User"].split(":")
         environment = dict(each.split("=", 1) for each in self.config["Env"]) | container.environment
         line = ["bwrap", "--ro-bind", self.files, "/", "--proc", "/proc", "--dev", "/dev", "--ro-bind", "/sys", "/sys"]
-        line += ["--perms", "1777", "--tmpfs", "/tmp", "--perms", "1777", "--size", 64 << 20, "--tmpfs", "/dev/shm"]
+        line += [
+            "--perms",
+            "1777",
+            "--tmpfs",
+            "/tmp",
+            "--perms",
+            "1777",
+            "--size",
+            container.shared_bytes,
+            "--tmpfs",
+            "/dev/shm",
+        ]
         line += ["--ro-bind", hosts, "/etc/hosts", "--unshare-pid", "--as-pid-1", "--unshare-ipc", "--die-with-parent"]
         for source, target, read_only in container.mounts:
             line += ["--ro-bind" if read_only else "--bind", source, target]
@@ -80,14 +100,19 @@ def volume(path):
 
 def from_compose(service, volumes):
     mounts = [(volume(volumes / v["source"]), v["target"], v.get("read_only")) for v in service["volumes"]]
-    return Container(service.get("entrypoint"), service["command"], service.get("environment", {}), mounts)
+    # `config` prints a dollar sign as a compose file would write it.
+    words = ([word.replace("$$", "$") for word in service.get(key) or ()] for key in ("entrypoint", "command"))
+    return Container(service["image"], *words, service.get("environment", {}), mounts)
 
 
 def from_pod(pod, secrets, folder, models, fields, injected):
     """As a kubelet would. `fields` are the pod's own, and `injected` the variables that controllers add."""
     (spec,), environment = pod["spec"]["containers"], dict(injected)
     for entry in spec["env"]:
-        environment[entry["name"]] = entry.get("value") or fields[entry["valueFrom"]["fieldRef"]["fieldPath"]]
+        if key := entry["valueFrom"].get("secretKeyRef"):
+            environment[entry["name"]] = base64.b64decode(secrets[key["name"]][key["key"]]).decode()
+        else:
+            environment[entry["name"]] = fields[entry["valueFrom"]["fieldRef"]["fieldPath"]]
     sources = {"models": models}
     for each in pod["spec"]["volumes"]:
         if secret := each.get("secret"):
@@ -101,4 +126,4 @@ def from_pod(pod, secrets, folder, models, fields, injected):
         (sources[m["name"]], m["mountPath"], m.get("readOnly")) for m in spec["volumeMounts"] if m["name"] in sources
     ]
     arguments = [re.sub(r"\$\$|\$\((\w+)\)", lambda m: environment[m[1]] if m[1] else "$", a) for a in spec["args"]]
-    return Container(spec.get("command"), arguments, environment, mounts)
+    return Container(spec["image"], spec.get("command"), arguments, environment, mounts)

@@ -31,6 +31,7 @@ MODES = {
     "separate": {"generation": {"settings": {"max-batch-size": 4, "reuse": False, "pool_size": "512MiB"}}},
     "paired": {"mode": "paired", "generation": {"layout": "pp=2"}},
     "spanning": {"context": {"layout": "pp=2", "hosts": 2}},
+    "vllm": {"engine": "vllm", "context": {"layout": "pp=2", "settings": {"max-model-len": 1024}}},
     "everything": EVERYTHING,
 }
 
@@ -118,10 +119,10 @@ def test_each_mode_installs_and_upgrades_with_its_secret_unchanged(kubernetes, m
     kubernetes.helm("install", release, MODES[mode])
     before = kubernetes.secrets(release)
     kubernetes.helm("upgrade", release, MODES[mode], "--set", "drainSeconds=7")
-    assert kubernetes.secrets(release) == before and len(set(*[data.values() for data in before.values()])) == 2
+    assert kubernetes.secrets(release) == before and len(set(*[data.values() for data in before.values()])) == 3
     # Each template must make a pod that the strictest security standard admits.
     for pod, _ in kubernetes.pods(release):
-        assert "--drain-timeout=7" in pod["spec"]["containers"][0]["args"]
+        assert {"--drain-timeout=7", "--shutdown-timeout=7"} & set(pod["spec"]["containers"][0]["args"])
         whole = pod | {"apiVersion": "v1", "kind": "Pod", "metadata": pod["metadata"] | {"name": "trial"}}
         kubernetes.apply(json.dumps(whole), "--dry-run=server")
 
@@ -149,7 +150,9 @@ def test_wrong_values_are_refused_and_text_stays_text(kubernetes):
     )
 
 
-@pytest.mark.parametrize(("mode", "route"), [("separate", "ucx"), ("paired", "direct"), ("spanning", "ucx")])
+@pytest.mark.parametrize(
+    ("mode", "route"), [("separate", "ucx"), ("paired", "direct"), ("spanning", "ucx"), ("vllm", "ucx")]
+)
 def test_its_pods_pass_their_probes_and_answer_a_request(kubernetes, site, models, check_answer, mode, route):
     kubernetes.helm("install", mode, MODES[mode])
     services, stored, pods = kubernetes.objects(mode, "services"), kubernetes.secrets(mode), []
@@ -181,7 +184,7 @@ def test_its_pods_pass_their_probes_and_answer_a_request(kubernetes, site, model
             return False
 
     with site.network.host().entered():
-        eventually(passing, START_SECONDS, pause=1)
+        eventually(passing, 3 * START_SECONDS, pause=1)
         (data,) = stored.values()
         assert check_answer(Http(url, base64.b64decode(data["api-key"]).decode()))["route"] == route
     assert site.terminate(pods[0][0]) == 0

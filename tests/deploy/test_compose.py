@@ -31,8 +31,10 @@ def test_every_variant_is_accepted_and_publishes_only_on_loopback(gpu, monitorin
         assert worker["pid"] == worker["ipc"] == "service:namespaces" and worker["ulimits"]["memlock"] == -1
 
 
-def test_its_services_answer_a_request_and_stop_cleanly(site, models, check_answer, tmp_path):
-    services, hosts = rendered(), {name: site.network.host() for name in ("context", "generation", "router")}
+@pytest.mark.parametrize("engine", ["disagg", "vllm"])
+def test_its_services_answer_a_request_and_stop_cleanly(site, models, check_answer, tmp_path, engine):
+    services = rendered(*("-f", DEPLOY / "compose.vllm.yaml") * (engine == "vllm"))
+    hosts = {name: site.network.host() for name in ("context", "generation", "router")}
     (volumes := tmp_path / "volumes").mkdir()
     (volumes / "models").symlink_to(models)
     keys = []
@@ -45,14 +47,18 @@ def test_its_services_answer_a_request_and_stop_cleanly(site, models, check_answ
         kind, *command = services[name]["healthcheck"]["test"]
         assert kind == "CMD" and running[name].process.poll() is None, running[name].log.read_text()
         try:
-            return not hosts[name].run(*site.image.command(Container(command, []), site.hosts), timeout=8).returncode
+            return (
+                not hosts[name]
+                .run(*site.command(Container(services[name]["image"], command, [])), timeout=8)
+                .returncode
+            )
         except subprocess.TimeoutExpired:
             return False
 
     for name, host in hosts.items():
         site.name(host, name)
     running = {name: site.launch(host, from_compose(services[name], volumes)) for name, host in hosts.items()}
-    eventually(lambda: all(map(healthy, running)), START_SECONDS, pause=1)
+    eventually(lambda: all(map(healthy, running)), 3 * START_SECONDS, pause=3)
     with site.network.host().entered():
         http = Http(f"http://{hosts['router'].ip}:{services['router']['ports'][0]['target']}", keys[0])
         pair = check_answer(http)

@@ -38,6 +38,7 @@ class Http:
     def open(self, path, body=None, key=None, timeout=120):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         headers = {"Authorization": f"Bearer {key or self.key}"} if key or self.key else {}
+        headers["Content-Type"] = "application/json"
         try:
             opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             return opener.open(urllib.request.Request(self.url + path, data, headers), timeout=timeout)
@@ -106,6 +107,10 @@ class Service:
         return self.events(name)[0]
 
     @property
+    def listen(self):
+        return self.arguments[self.arguments.index("--listen") + 1]
+
+    @property
     def address(self):
         return self.await_event("worker ready")["address"]
 
@@ -162,9 +167,7 @@ class Cluster(ExitStack):
         # Several workers share the one GPU, so none may take its default share.
         sizes = ("--pool-size", "256MiB") if self.device == "cuda" else ()
         listen = listen or f"127.0.0.1:{free_port()}"
-        service = self.start("worker", *arguments, *sizes, "--listen", listen, *flags, **options)
-        service.listen = listen
-        return service
+        return self.start("worker", *arguments, *sizes, "--listen", listen, *flags, **options)
 
     def router(self, contexts, generations, *flags, **options):
         names = [("--context-worker", getattr(each, "listen", each)) for each in contexts]

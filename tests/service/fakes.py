@@ -49,7 +49,7 @@ class Fake:
 
     def __init__(self, role, **status):
         sender = "127.0.0.1:1/" + uuid.uuid4().hex
-        defaults = {"instance": uuid.uuid4().hex, "sender": sender, "identity": "a", "max_tokens": 1000}
+        defaults = {"instance": uuid.uuid4().hex, "sender": sender, "identity": "a", "max_tokens": 1000, "pool": {}}
         self.role, self.status = role, pb.StatusReply(role=role.upper(), **defaults | status)
         self.requests, self.failures, self.running = [], [], 0
         self.script, self.gate, self.before_gate, self.frozen = [40] * 1000, threading.Event(), 0, False
@@ -89,7 +89,7 @@ class Fake:
     Abort = Drain = Status
 
     async def _begin(self, request, prefill, call):
-        if list(prefill.prompt) == [0]:
+        if list(prefill.prompt) == [0, 0]:
             return True
         self.requests.append(request)
         if self.failures:

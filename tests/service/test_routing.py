@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from disagg.service.router import dispatch, peer
+from disagg.service.router import dispatch, wire
 from tests.integration.cluster import events_of
 from tests.transceiver.rig import eventually
 from transceiver.address import Address
@@ -141,7 +141,7 @@ def test_refusals_cost_no_attempt_and_full_workers_give_429(stage):
 
 @pytest.mark.parametrize("how", ["killed", "frozen"])
 def test_a_lost_worker_is_noticed_and_its_stream_ends_with_an_error(stage, monkeypatch, how):
-    monkeypatch.setattr(peer, "LIVENESS_SECONDS", 1.0)
+    monkeypatch.setattr(wire, "LIVENESS_SECONDS", 1.0)
     monkeypatch.setattr(dispatch, "WAIT_SECONDS", 0.2)
     http, (context,), (generation,) = fleet_of(stage, 1, 1)
     context.kill()

@@ -154,3 +154,11 @@ def test_ten_restarts_of_a_receiver_leave_the_sender_flat(route, tls, device):
             gc.collect()
             used.append((psutil.Process().num_fds(), psutil.Process().memory_info().rss))
         assert used[-1][0] <= used[2][0] + 2 and used[-1][1] < used[2][1] + (8 << 20), used
+
+
+def test_a_cancel_during_the_handshake_still_frees_the_offer(route):
+    with Rig(route, timeout=1000, lease=1000) as rig:
+        request = rig.offer(rig.request())
+        with rig.receivers[0].loop.lock:
+            rig.expect(request).incoming[0].cancel()
+        all_fail(request.offers, Cancelled)

@@ -1,12 +1,16 @@
 # separate: each role has its own pods, and scales alone behind shared routers.
 # paired: each pod runs both roles and a router in one container, so that they share GPUs and take the direct route.
 mode: separate
+# With vllm the workers are vLLM servers on the CPU, and their `settings` are vLLM's flags. See docs/vllm.md.
+engine: disagg
 
 image:
   # Required. No image is published: build deploy/Dockerfile and push it to a registry of yours.
   repository: ""
   # By default the chart's version with -cuda if anything has GPUs, and with -cpu otherwise.
   tag: ""
+  # Of vLLM servers. By default the chart's version with -vllm.
+  vllmTag: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
@@ -58,7 +62,7 @@ rdma: {resource: "", count: 1}
 requireTransport: ""
 sharedMemory: 1Gi
 
-# A Secret of yours with the keys `cluster` and `api-key`. By default one is made, and kept across upgrades.
+# A Secret of yours with the keys `cluster`, `api-key` and for vLLM `worker-key`. By default one is made, and kept.
 existingSecret: ""
 
 # Set it where pods' first addresses are IPv6.

@@ -38,8 +38,8 @@ class Attempt:
             return await anext(tokens)
 
     async def tokens(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.Token, None]:
-        """Both sides start at once, so that the transfer overlaps prefill. Closing this aborts both."""
-        request.prefill.key, request.sender = uuid.uuid4().hex, self.context.sender if self.context else ""
+        """Both sides start at once where they can, so that the transfer overlaps prefill. Closing this aborts both."""
+        request.prefill.key, request.sender, context = uuid.uuid4().hex, "", self.context
         # Once the cache is committed the context worker no longer matters, but its figures come by another call.
         heard: asyncio.Queue[pb.Token | Failure] = asyncio.Queue()
         reported = asyncio.Event()
@@ -58,11 +58,14 @@ class Attempt:
                 self.prefilled, self._prefilled_at = event.prefilled, time.monotonic()
                 reported.set()
 
-        calls = [self.context.call(request.prefill, partial(hear, self.context))] if self.context else []
+        calls = [context.call(request.prefill, partial(hear, context))] if context else []
         try:
-            if not self._overlap:
-                await reported.wait()
-            calls.append(self.generation.call(request, partial(hear, self.generation)))
+            if context:
+                if not (self._overlap and context.wire.overlaps):
+                    await reported.wait()
+                request.sender = context.wire.sender(context.status, request.prefill.key)
+            if heard.empty():
+                calls.append(self.generation.call(request, partial(hear, self.generation)))
             while isinstance(token := await heard.get(), pb.Token):
                 await reported.wait()
                 yield token

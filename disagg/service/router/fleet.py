@@ -13,6 +13,7 @@ from disagg.errors import DisaggError
 from disagg.service import log
 from disagg.service.router.pairs import Pair, mismatch
 from disagg.service.router.peer import POLL_SECONDS, Peer
+from disagg.service.router.wire import Grpc, Wire
 from transceiver.address import Address
 from transceiver.errors import SetupError
 from transceiver.secret import Secret
@@ -30,9 +31,13 @@ class Need(NamedTuple):
 
 class Fleet:
     def __init__(
-        self, names: Mapping[Role, Sequence[Address]], read_secrets: Callable[[], Sequence[Secret]], vocabulary: str
+        self,
+        names: Mapping[Role, Sequence[Address]],
+        read_secrets: Callable[[], Sequence[Secret]],
+        vocabulary: str,
+        wire: Callable[[Role, Address], Wire] = lambda role, address: Grpc(address),
     ) -> None:
-        self.names = names
+        self.names, self._wire = names, wire
         self.peers: dict[tuple[Role, Address], Peer] = {}
         self.problems: dict[str, str] = {}
         """Of names that do not resolve, and of the secret file."""
@@ -150,6 +155,6 @@ class Fleet:
                 self._found[role, name] = [Address(str(e[4][0]), name.port) for e in entries if e[0] == family]
             for address in self._found.get((role, name), ()):
                 if (role, address) not in self.peers:
-                    self.peers[role, address] = Peer(role, address, self._vocabulary)
+                    self.peers[role, address] = Peer(role, address, self._vocabulary, self._wire(role, address))
                     self.peers[role, address].refresh(self._secrets)
             await asyncio.sleep(_RESOLVE_SECONDS)

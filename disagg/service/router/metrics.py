@@ -50,8 +50,9 @@ class Metrics:
             return self._recomputes.inc()
         self._transfers.inc()
         self._cached.labels("generation").inc(moved.kept_tokens)
-        self._waiting.observe(moved.waiting_seconds)
-        self._moving.observe(moved.moving_seconds)
+        if moved.waiting_seconds or moved.moving_seconds:  # vLLM servers export these themselves.
+            self._waiting.observe(moved.waiting_seconds)
+            self._moving.observe(moved.moving_seconds)
         self._handover.observe(attempt.handover_seconds)
         for flow in moved.flows:
             self._bytes.labels("kv", flow.route, flow.transport).inc(flow.kv_bytes)
@@ -71,6 +72,8 @@ class Metrics:
         for peer in self._fleet.peers.values():
             labels, status = [peer.role, peer.name], peer.status
             up.add_metric(labels, peer in ready)
+            if not status.HasField("pool"):
+                continue
             held.add_metric(labels, status.requests)
             rejected.add_metric(labels, status.rejected_messages)
             for kind in ("capacity", "live", "cached"):

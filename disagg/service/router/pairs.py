@@ -38,7 +38,7 @@ class Pair:
     probe: asyncio.Task[None] | None = None
 
     def tend(self) -> None:
-        """A prompt of one token connects and warms the pair before any user's does, and shows its route."""
+        """A prompt of two tokens connects and warms the pair before any user's does, and shows its route."""
         due = self.probed_at is None or (self.problem and time.monotonic() > self.probed_at + _RETRY_SECONDS)
         if due and not self.probe and self.context.usable and self.generation.usable:
             self.probe = asyncio.create_task(self._probe())
@@ -51,7 +51,7 @@ class Pair:
         attempt, problem = Attempt(self.context, self.generation), mismatch(self.context, self.generation)
         try:
             if not problem and self.context.usable and self.generation.usable:
-                await attempt.first_token(pb.GenerateRequest(prefill={"prompt": [0]}, max_tokens=1))
+                await attempt.first_token(pb.GenerateRequest(prefill={"prompt": [0, 0]}, max_tokens=1))
         except Failure as failure:
             problem = self.problem if failure.cause in _NOT_THE_LINK else str(failure)
         self.saw(attempt)

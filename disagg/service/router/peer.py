@@ -1,22 +1,20 @@
-"""The router's view of one worker: a channel to it, its last status, its load, and the prompts that it has seen."""
+"""The router's view of one worker: a wire to it, its last status, its load, and the prompts that it has seen."""
 
 import asyncio
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any
-
-import grpc
+from contextlib import aclosing
 
 from disagg.engine.roles import Role
-from disagg.service import log, tls
+from disagg.service import log
 from disagg.service.errors import Failure
+from disagg.service.router.wire import Call, Grpc, Unreachable, Wire
 from disagg.service.rpc import worker_pb2 as pb
-from disagg.service.rpc import worker_pb2_grpc as stubs
-from transceiver.address import Address, is_loopback
+from transceiver.address import Address
 from transceiver.secret import Secret
 
-POLL_SECONDS, LIVENESS_SECONDS = 0.5, 4.5
+POLL_SECONDS = 0.5
 _BLOCK_TOKENS, _REMEMBERED_BLOCKS = 16, 1 << 16
 
 Hear = Callable[[pb.Event | Failure], None]
@@ -31,7 +29,8 @@ def prefix_hashes(prompt: Sequence[int], salt: str) -> list[int]:
 
 
 class Peer:
-    def __init__(self, role: Role, address: Address, vocabulary: str) -> None:
+    def __init__(self, role: Role, address: Address, vocabulary: str, wire: Wire | None = None) -> None:
+        self.wire = wire or Grpc(address)
         self.role, self.address, self.name = role, address, address.endpoint
         self.status = pb.StatusReply()
         self.problem: str | None = "it has not answered yet"
@@ -43,9 +42,6 @@ class Peer:
         self._calls: dict[asyncio.Task[None], Hear] = {}
         self._others = 0
         self._prefixes: OrderedDict[int, None] = OrderedDict()
-        self._secret: Secret | None = None
-        self._channels: dict[Secret | None, grpc.aio.Channel] = {}
-        self._stub: Any = None
         self._poll: asyncio.Task[None] | None = None
 
     @property
@@ -61,10 +57,6 @@ class Peer:
         """Our requests now, and other routers' at the last status."""
         return len(self._calls) + self._others
 
-    @property
-    def sender(self) -> str:
-        return str(Address.parse(self.status.sender).via(self.address.host))
-
     def cached_share(self, hashes: Sequence[int]) -> float:
         hits = next((index for index, each in enumerate(hashes) if each not in self._prefixes), len(hashes))
         return hits / max(len(hashes), 1)
@@ -77,28 +69,21 @@ class Peer:
         while len(self._prefixes) > _REMEMBERED_BLOCKS:
             self._prefixes.popitem(last=False)
 
-    def call(self, request: pb.PrefillRequest | pb.GenerateRequest, hear: Hear) -> asyncio.Task[None]:
+    def call(self, request: Call, hear: Hear) -> asyncio.Task[None]:
         """`hear` gets each event, and a failure if there is one. Cancelling the task aborts the request."""
-        if self._secret not in self._channels:
-            raise Failure("worker_lost", self.problem or "")
-        call = self._stub.Prefill(request) if self.role == "context" else self._stub.Generate(request)
 
         async def listen() -> None:
             try:
-                async for event in call:
-                    hear(event)
-            except grpc.aio.AioRpcError as error:
-                failure = Failure.of(error)
+                async with aclosing(self.wire.events(request)) as events:
+                    async for event in events:
+                        hear(event)
+            except Failure as failure:
                 if failure.cause == "worker_lost" and not self.problem:
                     self._note("a call to it has failed")  # Until its next status.
                 hear(failure)
 
-        def ended(task: asyncio.Task[None]) -> None:
-            call.cancel()
-            del self._calls[task]
-
         task = asyncio.create_task(listen())
-        task.add_done_callback(ended)
+        task.add_done_callback(self._calls.pop)
         self._calls[task] = hear
         return task
 
@@ -114,28 +99,11 @@ class Peer:
         await self._lose("the router has let it go")
 
     async def _ask(self, secrets: Sequence[Secret]) -> None:
-        if not secrets and not is_loopback(self.address.host):
-            self._note(problem := "it is not on loopback, and the router has no secret")
-            return await self._lose(problem)
-        valid: Sequence[Secret | None] = secrets or (None,)
-        problem = ""
-        for secret in sorted(valid, key=lambda each: each is not self._secret):
-            if secret not in self._channels:
-                self._channels[secret] = tls.dial(self.name, secret)
-            stub = stubs.WorkerStub(self._channels[secret])
-            try:
-                status = await _status(stub)
-            except grpc.aio.AioRpcError as error:
-                problem = _explain(error)
-                if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                    break
-            else:
-                self._secret, self._stub = secret, stub
-                self._accept(status)
-                # The channel of a secret that has been withdrawn stays until its requests have finished.
-                return await self._hang_up([] if self.busy else [each for each in self._channels if each is not secret])
-        self._note(problem)
-        await self._lose(problem)
+        try:
+            self._accept(await self.wire.status(secrets))
+        except Unreachable as error:
+            self._note(str(error))
+            await self._lose(str(error))
 
     def _accept(self, status: pb.StatusReply) -> None:
         if status.instance != self.status.instance:
@@ -159,26 +127,4 @@ class Peer:
         for task, hear in self._calls.items():
             hear(Failure("worker_lost", why))
             task.cancel()
-        await self._hang_up(list(self._channels))
-
-    async def _hang_up(self, secrets: list[Secret | None]) -> None:
-        await asyncio.gather(*(self._channels.pop(secret).close() for secret in secrets))
-
-
-async def _status(stub: Any) -> pb.StatusReply:
-    """It asks twice, since a stall of our own loop can cost one answer."""
-    try:
-        return await stub.Status(pb.StatusRequest(), timeout=LIVENESS_SECONDS / 2)
-    except grpc.aio.AioRpcError as error:
-        if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
-            raise
-    return await stub.Status(pb.StatusRequest(), timeout=LIVENESS_SECONDS / 2)
-
-
-def _explain(error: grpc.aio.AioRpcError) -> str:
-    """The same words each time, so that the log has one line for one outage."""
-    if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-        return f"it gave no status in {LIVENESS_SECONDS:g} s: it is loading, frozen or out of reach"
-    if "Connection refused" in (error.details() or ""):
-        return "nothing listens there"
-    return "the connection failed: it has stopped, is out of reach, or shares no secret with the router"
+        await self.wire.close()

@@ -6,6 +6,7 @@ from disagg.service.router.fleet import Fleet
 from disagg.service.router.metrics import Metrics
 from disagg.service.router.pairs import Pair
 from disagg.service.router.peer import Peer
+from disagg.service.router.wire import Grpc
 
 
 def status(fleet: Fleet, metrics: Metrics) -> dict[str, Any]:
@@ -20,7 +21,8 @@ def status(fleet: Fleet, metrics: Metrics) -> dict[str, Any]:
 
 
 def _worker(peer: Peer, ready: bool) -> dict[str, Any]:
-    last = peer.status
+    """A vLLM server does not tell its pool."""
+    last, known = peer.status, isinstance(peer.wire, Grpc)
     return {
         "role": peer.role,
         "address": peer.name,
@@ -28,8 +30,8 @@ def _worker(peer: Peer, ready: bool) -> dict[str, Any]:
         "problem": None if ready else peer.problem or ("it is warming up" if peer.listed else "DNS has dropped it"),
         **_fields(last, "layout", "identity", "requests", "max_tokens", "rejected_messages"),
         "secret_names": list(last.secret_names),
-        "pool": _fields(last.pool, "capacity_bytes", "live_bytes", "cached_bytes"),
-        "buffer": _fields(last.buffer, "capacity_bytes", "used_bytes", "peak_bytes"),
+        "pool": _fields(last.pool, "capacity_bytes", "live_bytes", "cached_bytes") if known else None,
+        "buffer": _fields(last.buffer, "capacity_bytes", "used_bytes", "peak_bytes") if known else None,
     }
 
 

@@ -14,6 +14,9 @@
 {{- if and (ne (empty .context.gpus) (empty .generation.gpus)) (not (and .context.settings.dtype .generation.settings.dtype)) }}
 {{- fail "only one role has GPUs, so their dtypes would differ; give both GPUs, or both the same settings.dtype" }}
 {{- end }}
+{{- if and (eq .engine "vllm") (or (eq .mode "paired") .context.gpus (gt (add .context.hosts .generation.hosts) 2) (regexMatch "layers|attention_dp" (cat .context.layout .generation.layout))) }}
+{{- fail "engine vllm has been checked only in separate mode, on the CPU, with one host for each server and layouts of tp and pp" }}
+{{- end }}
 {{- range $role := list "context" "generation" }}
 {{- $own := get $ $role }}{{ $layout := nospace $own.layout }}
 {{- $stages := regexFind "pp=[0-9]+" $layout | trimPrefix "pp=" | default (len (splitList "+" $layout)) }}

@@ -22,7 +22,8 @@ args:
 {{- if eq $component "router" }}
 - router
 {{- $workers := dict "context-worker" (printf "%s-context:9000" $name) "generation-worker" (printf "%s-generation:9000" $name) }}
-{{- $flags = merge $flags $http $secret $workers }}
+{{- $vllm := dict "engine" "vllm" "worker-key-file" "/secrets/cluster/worker-key" }}
+{{- $flags = merge $flags $http $workers (eq $v.engine "vllm" | ternary $vllm $secret) }}
 {{- else if eq $component "paired" }}
 - serve
 {{- $flags = merge $flags $http $device (dict "context" $v.context.layout "generation" $v.generation.layout) }}
@@ -43,6 +44,8 @@ args:
 {{- $tag := $v.image.tag | default (printf "%s-%s" $root.Chart.AppVersion (gt (int $gpus) 0 | ternary "cuda" "cpu")) -}}
 {{- /* A Service takes a moment to stop sending requests. A LeaderWorkerSet has no minReadySeconds to wait for DNS. */ -}}
 {{- $pause := $front | ternary 5 (gt (int $own.hosts) 1 | ternary 35 0) -}}
+{{- $vllm := and (eq $v.engine "vllm") (not $front) -}}
+{{- if $vllm }}{{ $tag = $v.image.vllmTag | default (printf "%s-vllm" $root.Chart.AppVersion) }}{{ end -}}
 {{- $limits := dict -}}
 {{- with $own.gpus }}{{ $_ := set $limits $v.gpuResource . }}{{ end -}}
 {{- if and $v.rdma.resource (not $front) }}{{ $_ := set $limits $v.rdma.resource $v.rdma.count }}{{ end -}}
@@ -69,12 +72,15 @@ spec:
   - name: {{ $component }}
     image: {{ printf "%s:%s" (required "set image.repository to where you pushed the image of deploy/Dockerfile" $v.image.repository) $tag | toJson }}
     imagePullPolicy: {{ $v.image.pullPolicy }}
-    {{- include "disagg.command" . | trim | nindent 4 }}
+    {{- include ($vllm | ternary "disagg.vllm" "disagg.command") . | trim | nindent 4 }}
     env:
     - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
     {{- if gt (int $own.hosts) 1 }}
     - name: NODE_RANK
       valueFrom: {fieldRef: {fieldPath: "metadata.labels['leaderworkerset.sigs.k8s.io/worker-index']"}}
+    {{- end }}
+    {{- if $vllm }}
+    - {name: VLLM_API_KEY, valueFrom: {secretKeyRef: {name: {{ include "disagg.secret" $root | toJson }}, key: worker-key}}}
     {{- end }}
     {{- if $v.model.tokenSecret.name }}
     - {name: HF_TOKEN, valueFrom: {secretKeyRef: {{ toJson $v.model.tokenSecret }}}}
@@ -83,8 +89,8 @@ spec:
     - {{ toJson . }}
     {{- end }}
     ports:
-    - {name: http, containerPort: 8000}
-    {{- if not $front }}
+    - {name: http, containerPort: {{ $vllm | ternary 9000 8000 }}}
+    {{- if not (or $front $vllm) }}
     - {name: grpc, containerPort: 9000}
     {{- end }}
     startupProbe:
@@ -97,7 +103,7 @@ spec:
       timeoutSeconds: 8
       failureThreshold: 6
     readinessProbe:
-      httpGet: {path: /ready, port: http}
+      httpGet: {path: {{ $vllm | ternary "/health" "/ready" }}, port: http}
       periodSeconds: 5
       timeoutSeconds: 8
     {{- with $pause }}
@@ -124,7 +130,8 @@ spec:
   - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ toJson $v.sharedMemory }}}}
   {{- $secret := include "disagg.secret" $root | toJson }}
   {{- if ne $component "paired" }}
-  - {name: cluster, secret: {secretName: {{ $secret }}, defaultMode: 288, items: [{key: cluster, path: secret}]}}
+  {{- $item := and $front (eq $v.engine "vllm") | ternary "{key: worker-key, path: worker-key}" "{key: cluster, path: secret}" }}
+  - {name: cluster, secret: {secretName: {{ $secret }}, defaultMode: 288, items: [{{ $item }}]}}
   {{- end }}
   {{- if $front }}
   - {name: api, secret: {secretName: {{ $secret }}, defaultMode: 288, items: [{key: api-key, path: key}]}}

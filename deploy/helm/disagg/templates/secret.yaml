@@ -7,7 +7,7 @@ metadata:
   name: {{ $name }}
   labels: {{- include "disagg.labels" (list . "") | nindent 4 }}
 data:
-  {{- range list "cluster" "api-key" }}
+  {{- range list "cluster" "api-key" "worker-key" }}
   {{ . }}: {{ get $kept . | default (randAlphaNum 48 | b64enc) | quote }}
   {{- end }}
 {{- end }}

@@ -18,7 +18,7 @@ metadata:
   labels: {{- include "disagg.labels" (list $ $role) | nindent 4 }}
 spec:
   clusterIP: None
-  ports: [{name: grpc, port: 9000, targetPort: grpc}]
+  ports: [{name: worker, port: 9000}]
   selector: {{- include "disagg.labels" (list $ $role) | nindent 4 }}
     {{- if gt (int (get $.Values $role).hosts) 1 }}
     leaderworkerset.sigs.k8s.io/worker-index: "0"

@@ -1,0 +1,1 @@
+"""Adapters that put the transceiver into other engines, through its public API alone."""

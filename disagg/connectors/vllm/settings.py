@@ -1,0 +1,72 @@
+"""The transceiver's settings, from `kv_connector_extra_config` and from what vLLM serves."""
+
+import difflib
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from disagg.errors import DisaggError
+from disagg.geometry import hub
+from disagg.geometry.config import facts, load_config
+from disagg.models.checkpoint import Checkpoint
+from disagg.service.credentials import read_secrets, require_secret
+from disagg.sizes import parse_ports, parse_size
+from transceiver import Settings
+
+_TEXT, _NUMBER = (str,), (int, float)
+_KEYS: dict[str, tuple[str, tuple[type, ...], Callable[[Any], Any]]] = {
+    "host": ("host", _TEXT, str),
+    "advertise": ("advertise", _TEXT, str),
+    "port_range": ("ports", _TEXT, parse_ports),
+    "secret_file": ("secrets", _TEXT, lambda path: read_secrets(Path(path))),
+    "route": ("route", _TEXT, str),
+    "require_transport": ("transport", _TEXT, str),
+    "checksum": ("checksum", (bool,), bool),
+    "transfer_buffer_size": ("buffer_bytes", (str, int), lambda size: parse_size(str(size))),
+    "transfer_timeout": ("timeout", _NUMBER, float),
+    "lease": ("lease", _NUMBER, float),
+}
+"""Each key's field of `Settings`, its JSON types, and how to read it."""
+
+
+def read_settings(config: Any) -> Settings:
+    _refuse_unchecked(config)
+    given: dict[str, Any] = {"timeout": 600.0, "lease": 30.0}
+    for key, value in config.kv_transfer_config.kv_connector_extra_config.items():
+        if (name := key.replace("-", "_")) not in _KEYS:
+            near = difflib.get_close_matches(name, _KEYS, 1, 0)[0]
+            raise DisaggError(f"kv_connector_extra_config has no key {key[:60]!r}; did you mean {near!r}?")
+        field, kinds, read = _KEYS[name]
+        if type(value) not in kinds:
+            raise DisaggError(f"{key} in kv_connector_extra_config must be of type {kinds[0].__name__}")
+        given[field] = read(value)
+    given["secrets"] = given.get("secrets") or read_secrets(None)
+    settings = Settings(**given)
+    require_secret(settings.secrets, settings.host)
+    if settings.host in ("0.0.0.0", "::") and not settings.advertise:
+        raise DisaggError(f"other servers cannot dial {settings.host}; give this host's address as host or advertise")
+    return settings
+
+
+def with_identity(settings: Settings, config: Any) -> Settings:
+    """Two servers exchange a cache only if they have the same weights and config."""
+    model = config.model_config
+    folder = hub.local_path(model.model) or hub.cached(model.model, model.revision)
+    values = load_config(str(folder)).values | {"overrides": model.hf_overrides or None, "engine": "vLLM on the CPU"}
+    identity = facts(values) | {"weights": Checkpoint(folder, floats_only=False).fingerprint()}
+    return replace(settings, identity=identity | {"quantization": str(model.quantization)})
+
+
+def _refuse_unchecked(config: Any) -> None:
+    parallel = config.parallel_config
+    unchecked = {
+        "speculative decoding": config.speculative_config,
+        "LoRA": config.lora_config,
+        "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
+        "data parallelism": parallel.data_parallel_size > 1,
+        f"the {config.device_config.device_type} back end's memory": config.device_config.device_type != "cpu",
+        f"a KV cache in {config.cache_config.cache_dtype}": config.cache_config.cache_dtype != "auto",
+    }
+    for name in filter(unchecked.__getitem__, unchecked):
+        raise DisaggError(f"the connector has not been checked with {name}, and so refuses it")

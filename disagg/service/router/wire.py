@@ -1,0 +1,105 @@
+"""How the router talks to one worker, and the way for our own: gRPC."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any, Protocol
+
+import grpc
+
+from disagg.service import tls
+from disagg.service.errors import Failure
+from disagg.service.rpc import worker_pb2 as pb
+from disagg.service.rpc import worker_pb2_grpc as stubs
+from transceiver.address import Address, is_loopback
+from transceiver.secret import Secret
+
+LIVENESS_SECONDS = 4.5
+SILENT = "it gives no status: it is loading, frozen or out of reach"
+
+Call = pb.PrefillRequest | pb.GenerateRequest
+
+
+class Unreachable(Exception):
+    """Its text is the same each time, so that the log has one line for one outage."""
+
+
+class Wire(Protocol):
+    overlaps: bool
+    """The generation worker can be called before prefill has ended."""
+
+    async def status(self, secrets: Sequence[Secret]) -> pb.StatusReply:
+        """Raises `Unreachable`."""
+
+    def sender(self, status: pb.StatusReply, key: str) -> str:
+        """What a generation worker needs to collect this context worker's offer."""
+
+    def events(self, request: Call) -> AsyncGenerator[pb.Event, None]:
+        """Raises `Failure`. Closing it aborts the request."""
+
+    async def close(self) -> None:
+        """A later `status` connects again."""
+
+
+class Grpc:
+    overlaps = True
+
+    def __init__(self, address: Address) -> None:
+        self._address = address
+        self._secret: Secret | None = None
+        self._running = 0
+        self._channels: dict[Secret | None, grpc.aio.Channel] = {}
+
+    async def status(self, secrets: Sequence[Secret]) -> pb.StatusReply:
+        if not secrets and not is_loopback(self._address.host):
+            raise Unreachable("it is not on loopback, and the router has no secret")
+        valid: Sequence[Secret | None] = secrets or (None,)
+        for secret in sorted(valid, key=lambda each: each is not self._secret):
+            if secret not in self._channels:
+                self._channels[secret] = tls.dial(self._address.endpoint, secret)
+            try:
+                status = await _status(stubs.WorkerStub(self._channels[secret]))
+            except grpc.aio.AioRpcError as error:
+                if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                    raise Unreachable(SILENT) from error
+                if "Connection refused" in (error.details() or ""):
+                    raise Unreachable("nothing listens there") from error
+            else:
+                self._secret = secret
+                # The channel of a secret that has been withdrawn stays until its requests have finished.
+                await self._hang_up([each for each in self._channels if each is not secret and not self._running])
+                return status
+        raise Unreachable("the connection failed: it has stopped, is out of reach, or shares no secret with the router")
+
+    def sender(self, status: pb.StatusReply, key: str) -> str:
+        return str(Address.parse(status.sender).via(self._address.host))
+
+    async def events(self, request: Call) -> AsyncGenerator[pb.Event, None]:
+        if self._secret not in self._channels:
+            raise Failure("worker_lost", "the connection to a worker broke")
+        stub = stubs.WorkerStub(self._channels[self._secret])
+        call = stub.Prefill(request) if isinstance(request, pb.PrefillRequest) else stub.Generate(request)
+        self._running += 1
+        try:
+            async for event in call:
+                yield event
+        except grpc.aio.AioRpcError as error:
+            raise Failure.of(error) from error
+        finally:
+            self._running -= 1
+            call.cancel()
+
+    async def close(self) -> None:
+        await self._hang_up(list(self._channels))
+
+    async def _hang_up(self, secrets: list[Secret | None]) -> None:
+        await asyncio.gather(*(self._channels.pop(secret).close() for secret in secrets))
+
+
+async def _status(stub: Any) -> pb.StatusReply:
+    """It asks twice, since a stall of our own loop can cost one answer."""
+    try:
+        return await stub.Status(pb.StatusRequest(), timeout=LIVENESS_SECONDS / 2)
+    except grpc.aio.AioRpcError as error:
+        if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
+            raise
+    return await stub.Status(pb.StatusRequest(), timeout=LIVENESS_SECONDS / 2)
