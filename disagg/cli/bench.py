@@ -65,6 +65,8 @@ def transfer(
         source, destination, length = context or source, generation or destination, tokens or length
         spec = describe(load_config(geometry), Dtypes())
         cases.append(Workload(name, spec, Layout.parse(source), Layout.parse(destination), length, concurrent))
+        if any(layout.cp * layout.attention_dp > 1 for layout in (cases[-1].context, cases[-1].generation)):
+            raise DisaggError("this benchmark takes layouts of tp and pp alone; leave out cp and attention_dp")
         bench.check_fits(cases[-1], where)
         label = geometry if name == geometry else f"{name}: {geometry}"
         captions[name] = f"{label}, {source} to {destination}, {length:,} tokens"

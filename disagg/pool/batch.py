@@ -120,12 +120,12 @@ class Batch:
         """[request, new token, key]: whether the one may attend to the other."""
         return self._kv[group.name].visible
 
-    def write_kv(self, group: Group, layer: int, k: Tensor, v: Tensor) -> None:
+    def write_kv(self, group: Group, layer: int, *parts: Tensor) -> None:
         """Store the new tokens' [request, token, head, dim]."""
         blocks, (memory, page) = self._kv[group.name], self._layer_memory(group, layer)
-        memory[blocks.written[..., page], :, :, blocks.within] = torch.stack((k, v), 3)
+        memory[blocks.written[..., page], :, :, blocks.within] = torch.stack(parts, 3)
 
-    def read_kv(self, group: Group, layer: int) -> tuple[Tensor, Tensor]:
+    def read_kv(self, group: Group, layer: int) -> tuple[Tensor, ...]:
         """The keys and values that the new tokens may see, as [request, head, key, dim]."""
         blocks, (memory, page) = self._kv[group.name], self._layer_memory(group, layer)
         kv = (
@@ -134,7 +134,7 @@ class Batch:
         if blocks.unseen is not None:
             # Around a request's tokens lie its pages' old bytes, and a NaN there would survive a weight of zero.
             kv = kv.masked_fill(blocks.unseen, 0)
-        return kv[0], kv[1]
+        return kv.unbind()
 
     def read_state(self, group: Group, layer: int) -> list[Tensor]:
         """Each component as [request, unit, *shape]. A request that starts here gets zeros."""
@@ -168,7 +168,7 @@ class Batch:
         key = group.components[0]
         offset = self._shard.layers_of(group).index(layer) * self._paging.layer_bytes(group)
         page, start = divmod(offset, self._paging.page_bytes)
-        shape = (len(self._shard.units(group, key)), 2, self._paging.block_size, *key.shape)
+        shape = (len(self._shard.units(group, key)), len(group.components), self._paging.block_size, *key.shape)
         pages = self._pool.data.view(self._pool.capacity, -1)[:, start : start + prod(shape) * key.item_bytes]
         return pages.view(getattr(torch, key.dtype)).unflatten(1, shape), page
 

@@ -25,7 +25,8 @@ MODELS = {
     | {"mamba_n_heads": 8, "mamba_d_state": 64, "shared_intermediate_size": 128},
     "qwen3-next": CONFIGS["qwen3-next"] | SIZES | {"num_hidden_layers": 4, "head_dim": 80, "mlp_only_layers": []}
     | {"linear_num_value_heads": 4, "linear_key_head_dim": 64, "linear_value_head_dim": 64, "num_experts": 4}
-    | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64, "num_experts_per_tok": 4},
+    | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64, "num_experts_per_tok": 4}
+    | {"partial_rotary_factor": 0.4},
 }  # fmt: skip
 
 
