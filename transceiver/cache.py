@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from transceiver.errors import SetupError
+from transceiver.errors import SetupError, integer
 
 
 class Format(NamedTuple):
@@ -41,7 +41,7 @@ class Component:
     shape: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        _freeze(self, "shape")
+        normalise(self, "units", shape=int)
         if self.dtype not in ITEM_BYTES:
             raise SetupError(f"{self.name} has the unknown dtype {self.dtype!r}; use one of {', '.join(ITEM_BYTES)}")
         if not 1 <= len(self.shape) <= 2 or min(self.units, *self.shape) < 1:
@@ -71,7 +71,9 @@ class Group:
     """It travels only if both sides have it. Its layers may follow the model's last, as a draft model's do."""
 
     def __post_init__(self) -> None:
-        _freeze(self, "layers", "components")
+        normalise(self, "heads", "window", layers=int, components=Component)
+        if type(self.per_token) is not bool or type(self.optional) is not bool:
+            raise SetupError(f"per_token and optional of the {self.name} group must be True or False")
         if not self.components or len({component.name for component in self.components}) < len(self.components):
             raise SetupError(f"the {self.name} group needs one or more components, each with a name of its own")
         if self.window < 0 or (self.window and not self.per_token):
@@ -105,7 +107,7 @@ class CacheSpec:
     groups: tuple[Group, ...]
 
     def __post_init__(self) -> None:
-        _freeze(self, "groups")
+        normalise(self, "layers", groups=Group)
         if not self.groups or len({group.name for group in self.groups}) < len(self.groups):
             raise SetupError("a cache needs one or more groups, each with a name of its own")
         for group in self.groups:
@@ -139,7 +141,10 @@ class CacheSpec:
         return {name: str(value) for name, value in facts.items()}
 
 
-def _freeze(instance: object, *fields: str) -> None:
-    """Callers may give lists or ranges. A description is hashed, and sent."""
-    for name in fields:
-        object.__setattr__(instance, name, tuple(getattr(instance, name)))
+def normalise(instance: object, *numbers: str, **lists: type) -> None:
+    """Callers may give lists, ranges and NumPy's numbers. A description is hashed, compared and sent."""
+    for name in numbers:
+        object.__setattr__(instance, name, integer(name, getattr(instance, name)))
+    for name, kind in lists.items():
+        items = getattr(instance, name)
+        object.__setattr__(instance, name, tuple(integer(name, item) if kind is int else item for item in items))

@@ -1,5 +1,8 @@
 """Every error that the transceiver raises on purpose. Each message is one line."""
 
+import operator
+from typing import Any
+
 
 class TransceiverError(Exception):
     pass
@@ -39,3 +42,11 @@ class PeerLost(TransferError):
 
 class Corrupted(TransferError):
     """The bytes that arrived do not have the sender's checksum."""
+
+
+def integer(name: str, value: Any) -> int:
+    """Engines hold their numbers in NumPy's and PyTorch's types too, and those cannot be sent."""
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise SetupError(f"{name} is of type {type(value).__name__}; give a whole number") from None

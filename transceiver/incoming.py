@@ -13,7 +13,7 @@ import numpy as np
 from transceiver import messages as m
 from transceiver.copy.jobs import Copy, Mark, Span
 from transceiver.copy.lane import Lane
-from transceiver.errors import PeerLost, ProtocolError, SetupError, TransferError
+from transceiver.errors import PeerLost, ProtocolError, SetupError, TransferError, integer
 from transceiver.memory import GivenTables, Tables
 from transceiver.routes.inflow import Inflow, Route
 from transceiver.transfer import Settings, Transfer
@@ -80,6 +80,7 @@ class Incoming(Transfer):
 
     def receive(self, tables: GivenTables, have: int = 0, replica: int = 0) -> None:
         """Fill these blocks, but for the KV of the first `have` tokens. This does not wait."""
+        have, replica = integer("have", have), integer("replica", replica)
         if not 0 <= have <= self.tokens:
             raise SetupError(f"transfer {self.key!r} has {self.tokens} tokens, so the receiver cannot have {have}")
         checked = self._check(tables, self.tokens, replica)

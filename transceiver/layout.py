@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from transceiver.cache import CacheSpec, Component, Group
+from transceiver.cache import CacheSpec, Component, Group, normalise
 from transceiver.errors import SetupError
 
 MAX_RANKS, MAX_CP_BLOCK = 1024, 1 << 16
@@ -48,7 +48,7 @@ class Layout:
     cp_block: int = 16
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "layers", tuple(self.layers))
+        normalise(self, *_NAMES, layers=int)
         if min(self.tp, self.pp, self.attention_dp, self.cp, self.cp_block, *self.layers) < 1:
             raise SetupError("every number in a layout must be at least 1")
         if self.ranks > MAX_RANKS or self.cp_block > MAX_CP_BLOCK:
@@ -127,6 +127,7 @@ class Shard:
     rank: int
 
     def __post_init__(self) -> None:
+        normalise(self, "rank")
         self.layout.check(self.spec)
         if not 0 <= self.rank < self.layout.ranks:
             raise SetupError(f"{self.layout} has no rank {self.rank}")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from threading import RLock
 
 from transceiver.copy.jobs import Mark
-from transceiver.errors import Cancelled, LeaseLost, SetupError, TransferError
+from transceiver.errors import Cancelled, LeaseLost, SetupError, TransferError, integer
 from transceiver.lease import Lease
 from transceiver.memory import Tables
 from transceiver.messages import MAX_NOTE_BYTES, Failure, Message, Offer, Ready, Revoked
@@ -49,12 +49,15 @@ class Outgoing(Transfer):
 
         This does not wait. On a GPU it takes effect once the work queued on the current stream is finished.
         """
+        tokens, layers = integer("tokens", tokens), integer("layers", layers)
         if not (0 <= tokens <= self.whole.tokens and 0 <= layers < self.whole.layers):
             raise SetupError(f"transfer {self.key!r} has {self.whole.tokens} tokens and {self.whole.layers - 1} layers")
         self._when_written(lambda: self._reach(Mark(tokens, layers), None))
 
     def seal(self, note: bytes = b"") -> None:
         """Let everything go, and allow the commit. Rank 0's note reaches the receiver's rank 0."""
+        if type(note) is not bytes:
+            raise SetupError(f"the note is of type {type(note).__name__}; give bytes")
         if len(note) > MAX_NOTE_BYTES:
             raise SetupError(f"a note of {len(note)} bytes is too long; use at most {MAX_NOTE_BYTES}")
         self._when_written(lambda: self._reach(self.whole, note))

@@ -7,7 +7,7 @@ from transceiver.address import Address
 from transceiver.agreement import Follower, Leader
 from transceiver.connection import Connection
 from transceiver.control import Channel
-from transceiver.errors import ProtocolError, SetupError, TransferError
+from transceiver.errors import ProtocolError, SetupError, TransferError, integer
 from transceiver.incoming import Incoming
 from transceiver.memory import Memory
 from transceiver.rank import Rank
@@ -41,7 +41,7 @@ class Receiver(Rank):
 
     def expect(self, sender: str, key: str, tokens: int) -> Incoming:
         """Ask the worker at `sender` for its offer of `key`, made already or not. This reserves nothing."""
-        if tokens < 1:
+        if (tokens := integer("tokens", tokens)) < 1:
             raise SetupError("a transfer needs at least one token")
         with self.loop.lock:
             connection = self._connection(sender)

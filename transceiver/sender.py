@@ -9,7 +9,7 @@ from transceiver import sharing
 from transceiver.cache import CacheSpec
 from transceiver.control import Channel
 from transceiver.copy.jobs import Jobs, Mark
-from transceiver.errors import Cancelled, Incompatible, ProtocolError, SetupError, TransferError
+from transceiver.errors import Cancelled, Incompatible, ProtocolError, SetupError, TransferError, integer
 from transceiver.handshake import compare, travelling
 from transceiver.layout import Shard
 from transceiver.lease import LeaseTable
@@ -55,6 +55,7 @@ class Sender(Rank):
 
     def offer(self, key: str, tokens: int, tables: GivenTables, replica: int = 0) -> Outgoing:
         """Offer a request whose blocks are reserved. Nothing is read before `advance` or `seal` lets it go."""
+        tokens, replica = integer("tokens", tokens), integer("replica", replica)
         if tokens < 1:
             raise SetupError("an offer needs at least one token")
         checked = self._tables(tables, tokens, replica)

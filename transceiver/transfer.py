@@ -59,6 +59,8 @@ class Settings:
                 raise SetupError(f"a {name} of {getattr(self, name)} seconds is impossible; give a positive one")
         if len(self.secrets) > MAX_SECRETS:
             raise SetupError(f"there are {len(self.secrets)} secrets; give one, or two while they rotate")
+        if not all(type(each) is str for fact in self.identity.items() for each in fact):
+            raise SetupError("the names and values of `identity` must be of type str")
         for name in self.lossy:
             if not set(name.split("->")) <= DTYPES.keys() or name.count("->") != 1:
                 raise SetupError(f"there is no conversion {name!r}; give lossy a tuple like ('float32->bfloat16',)")
@@ -165,6 +167,8 @@ class UsedKeys:
             self._keys[key] = cause[:200]
 
     def claim(self, key: str) -> None:
+        if type(key) is not str or key.encode(errors="replace").decode() != key:
+            raise SetupError(f"the key {key!r:.60} is not text; give a str")
         if len(key) > MAX_KEY_LENGTH:
             raise SetupError(f"a key of {len(key)} characters is too long; use at most {MAX_KEY_LENGTH}")
         if key in self._keys:

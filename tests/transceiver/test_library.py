@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -85,8 +86,9 @@ def test_only_memory_that_can_be_mapped_goes_directly_and_transfers_can_be_await
     assert torch.equal(destination[4:, 0], source[2]) and incoming.receipt.flows[0].route == route
 
 
-def test_heads_that_lie_gigabytes_apart():
-    source = torch.empty(2, 1 << 29)[:, :32].unflatten(1, (1, 8, 4)).permute(1, 2, 0, 3).uniform_()
+@pytest.mark.parametrize(("head", "token"), [(1 << 29, 4), (1 << 26, 9 << 23)])
+def test_heads_and_tokens_that_lie_gigabytes_apart(head, token):
+    source = torch.empty_strided((1, 8, 2, 4), (1, token, head, 1)).uniform_()
     destination = torch.zeros(1, 8, 2, 4)
     with Sender(memory_of(source)) as sender, Receiver(memory_of(destination)) as receiver:
         sender.offer("a", 8, [[0]]).seal()
@@ -156,3 +158,16 @@ def test_layers_for_drafts_wait_for_the_seal(route):
         eventually(lambda: rig.destinations[0].written_bytes() == 40 * spec.groups[0].nbytes)
         request.offers[0].seal(b"note of a")
         rig.check_alone(request)
+
+
+def test_numpy_numbers_serve_and_other_wrong_types_are_refused_at_once():
+    with Rig("ucx", source="tp=1", destination="tp=1") as rig:
+        request = rig.request()
+        request.tokens, request.replicas = np.int32(40), (np.int64(0), torch.tensor(0))
+        rig.check(rig.receive(rig.expect(rig.offer(request)), np.int64(16)), 16)
+        offer = rig.offer(rig.request("b"), seal=False).offers[0]
+        mistakes = [lambda: offer.seal("text"), lambda: offer.advance(1.0), lambda: Settings(identity={"revision": 3})]
+        for mistake in (*mistakes, lambda: rig.receivers[0].expect(rig.address, 7, 40)):
+            with pytest.raises(SetupError):
+                mistake()
+    assert Component("x", "float32", np.int64(2), torch.Size([4])) == SPEC.groups[0].components[0]

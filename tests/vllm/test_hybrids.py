@@ -13,7 +13,7 @@ from tests.vllm.servers import MODELS, OURS, Servers
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
 
-TOLERANCES = {"float32": 2e-3, "bfloat16": 0.25}
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
 SPOILED = OURS | {"kv_connector": "Spoiled", "kv_connector_module_path": "tests.vllm.spoiled"}
 PAIRS = [("tp=1", "tp=2"), ("tp=2", "tp=1"), ("pp=2", "tp=2")]
 
@@ -45,14 +45,14 @@ def prompt_of(tokens, seed=0):
 
 
 def gap(answer, reference):
-    """Over the likeliest 20 tokens at each position, as far as the two answers choose the same."""
+    """The mean over the likeliest 20 tokens at each position, as far as the two answers choose the same."""
     ours, theirs = (each["choices"][0]["logprobs"] for each in (answer, reference))
-    worst = 0.0
+    errors = []
     for at, (found, expected) in enumerate(zip(ours["top_logprobs"], theirs["top_logprobs"], strict=True)):
-        worst = max(worst, *(abs(found.get(token, min(found.values())) - value) for token, value in expected.items()))
+        errors += [abs(found.get(token, min(found.values())) - value) for token, value in expected.items()]
         if ours["tokens"][at] != theirs["tokens"][at]:
             break
-    return worst
+    return sum(errors) / len(errors)
 
 
 def through(context, generation, prompt, salt=None, **more):
@@ -85,10 +85,10 @@ def test_16_requests_at_once_agree_with_one_server_and_none_is_recomputed(site, 
 def test_each_spoiled_component_exceeds_the_tolerance(site):
     context, generation, prompt = site.servers["tp=1"], site.servers["tp=2"], prompt_of(50)
     reference, sections = generation.answer(prompt, "reference"), "qkv" if site.name == "qwen3-next" else "xbc"
-    for name in ("k", "v", "state", *(f"conv_{section}" for section in sections)):
-        spoiled = gap(through(context, generation, prompt, request_id=f"spoil-{name}-x"), reference)
-        print(name, spoiled)
-        assert spoiled > 2 * site.tolerance, name
+    names = ("k", "v", "state", *(f"conv_{section}" for section in sections))
+    gaps = {name: gap(through(context, generation, prompt, request_id=f"spoil-{name}-x"), reference) for name in names}
+    print("spoiled", gaps)
+    assert min(gaps.values()) > site.tolerance
 
 
 def test_with_prefix_caching_only_missing_kv_travels_and_the_state_always_does(site):

@@ -93,6 +93,16 @@ def test_parameters_that_are_forged_or_for_another_prompt_load_nothing(site, cha
     assert "kv_transfer_params are" in site.strict.service.log.read_text()
 
 
+def test_a_request_that_the_generation_server_rejects_frees_the_offer_before_its_lease_lapses(site):
+    before, params = (
+        site.context.metric("vllm:disagg_failures_total", cause="cancelled"),
+        site.context.prefill(TEXT, "r"),
+    )
+    assert site.strict.post(TEXT, "r", max_tokens=9999, kv_transfer_params=params)[0] == 400
+    site.context.await_no_blocks()
+    assert site.context.metric("vllm:disagg_failures_total", cause="cancelled") == before + 1
+
+
 def test_clients_that_leave_hold_no_block(site):
     site.context.prefill(TEXT, "never collected")
     http = site.router.http()
@@ -136,7 +146,8 @@ def config(extra={}, device="cpu"):
     parallel = Some(decode_context_parallel_size=1, prefill_context_parallel_size=1, data_parallel_size=1)
     return Some(parallel_config=parallel, speculative_config=None, lora_config=None,
                 device_config=Some(device_type=device),
-                cache_config=Some(cache_dtype="auto"), kv_transfer_config=Some(kv_connector_extra_config=extra))
+                cache_config=Some(cache_dtype="auto"),
+                kv_transfer_config=Some(kv_connector="DisaggConnector", kv_connector_extra_config=extra))
 for each in (config(device="cuda"), config({"rout": "ucx"}), config({"checksum": "no"}), config({"host": "192.0.2.1"})):
     found.append(refusal(lambda: settings.read_settings(each)))
 window = SlidingWindowSpec(block_size=32, num_kv_heads=1, head_size=32, dtype=torch.float32, sliding_window=64)

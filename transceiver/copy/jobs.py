@@ -133,10 +133,18 @@ def _jobs(
     group = spec.groups[piece.group]
     component = group.components[piece.component]
     bound = {end: _side(group, piece, placement) for end, placement in enumerate(placements) if placement}
-    if any(side[UNIT] * piece.units >= _UNCUT // 2 for side, _ in bound.values()):
+    (rows, columns), run = (1, *component.shape)[-2:], 1
+    extents = [
+        side[OFFSET]
+        + piece.units * side[UNIT]
+        + side[BLOCK_SIZE] * side[TOKEN]
+        + rows * side[ROW]
+        + columns * side[COLUMN]
+        for side, _ in bound.values()
+    ]
+    if piece.units > 1 and max(extents) >= _UNCUT:
         units = [piece._replace(first=piece.first + unit, units=1) for unit in range(piece.units)]
         return [job for unit in units for job in _jobs(spec, unit, placements, device)]
-    (rows, columns), run = (1, *component.shape)[-2:], 1
     if all(side[COLUMN] == held.item_bytes for side, held in bound.values()) or columns == 1:
         run, columns = columns, 1
         if all(side[ROW] == run * held.item_bytes for side, held in bound.values()):

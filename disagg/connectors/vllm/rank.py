@@ -24,6 +24,7 @@ from transceiver import (
     Sender,
     Settings,
     TransceiverError,
+    TransferError,
     register,
 )
 
@@ -48,7 +49,11 @@ class Rank:
 
         self._shard = shard_of(config, groups, pp.rank_in_group * tp.world_size + tp.rank_in_group, gather)
         self._views, self._news, self._idle = views_of(self._shard, groups, caches), threading.Event(), False
-        memory, settings = register(self._shard, self._views), replace(settings, changed=self._news.set)
+        self._lost: list[TransferError] = []
+        memory, settings = (
+            register(self._shard, self._views),
+            replace(settings, changed=self._news.set, broken=self._lost.append),
+        )
 
         def join(kind: Any) -> Any:
             leader = None if self._shard.rank else kind(memory, settings)
@@ -76,6 +81,8 @@ class Rank:
 
     def results(self) -> KVConnectorTransferResults:
         """vLLM goes on with a request, or frees its blocks, once every rank has named it here."""
+        if self._lost:
+            raise self._lost[0]  # It could never transfer again, so the server must not look well.
         if self._idle and (self._offers or self._arrivals):
             self._news.wait(_IDLE_SECONDS)
         self._news.clear()

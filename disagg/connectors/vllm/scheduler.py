@@ -60,7 +60,7 @@ class _Arrival:
     tokens: int
     have: int = 0
     loading: bool = False
-    flows: list[dict[str, Any]] | None = None
+    flows: list[dict[str, Any]] = field(default_factory=list)
 
 
 class Scheduling:
@@ -76,9 +76,9 @@ class Scheduling:
 
     def add(self, request: Any) -> None:
         params, tokens = request.kv_transfer_params or {}, len(request.prompt_token_ids or ()) - 1
-        if tokens < 1 or request.prompt_embeds is not None:
-            return
-        if params.get("do_remote_decode") and self.sender:
+        # vLLM loads nothing for a request that wants its prompt's log-probabilities.
+        usable = tokens > 0 and request.prompt_embeds is None and not request.skip_reading_prefix_cache
+        if params.get("do_remote_decode") and self.sender and usable:
             self._leaving[request.request_id] = tokens
             if any(self._states):
                 # The children of a request with `n` share the list.
@@ -86,7 +86,7 @@ class Scheduling:
                 del request._all_token_ids[-1]
                 request.num_prompt_tokens, request.max_tokens = tokens, 1
         elif params.get("do_remote_prefill") and self._receives:
-            self._expect(request, tokens)
+            self._expect(request, tokens if usable else None)
 
     def missing(self, request: Any, have: int) -> int:
         arrival = self._arriving.get(request.request_id)
@@ -109,9 +109,11 @@ class Scheduling:
 
     def finished(self, request: Any, block_ids: Tables) -> tuple[bool, dict[str, Any] | None]:
         """Whether to keep its blocks, and what to tell the proxy."""
-        if arrival := self._arriving.get(request.request_id):
+        flows = arrival.flows if (arrival := self._arriving.get(request.request_id)) else []
+        if arrival:
             self._cancel(request.request_id)
-            return False, None if arrival.flows is None else {"flows": arrival.flows}
+        if (request.kv_transfer_params or {}).get("do_remote_prefill") and request.request_id not in self._leaving:
+            return False, {"flows": flows} if self._receives else None
         tokens, computed = self._leaving.pop(request.request_id, 0), request.num_computed_tokens
         if (
             not tokens
@@ -129,8 +131,11 @@ class Scheduling:
         orders.idle = idle
         return orders
 
-    def _expect(self, request: Any, tokens: int) -> None:
-        """At once, so that the offer is renewed for as long as the request waits here."""
+    def _expect(self, request: Any, tokens: int | None) -> None:
+        """At once, so that the offer is renewed for as long as the request waits here.
+
+        With no `tokens` the offer is only given back. vLLM sends such a stand-in for a request that it has rejected.
+        """
         source: Ticket | str
         try:
             source = tickets.read(request, tokens, self._secrets)
@@ -143,8 +148,10 @@ class Scheduling:
             self._keys[source.key] = None
             if len(self._keys) > _REMEMBERED_KEYS:
                 self._keys.popitem(last=False)
-        self._arriving[request.request_id] = _Arrival(tokens)
-        self._orders.expects.append(Expect(request.request_id, tokens, source))
+        self._arriving[request.request_id] = _Arrival(tokens or 0)
+        self._orders.expects.append(Expect(request.request_id, tokens or 1, source))
+        if not tokens:
+            self._cancel(request.request_id)
 
     def _cancel(self, request: str) -> None:
         del self._arriving[request]

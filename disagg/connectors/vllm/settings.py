@@ -62,6 +62,7 @@ def _refuse_unchecked(config: Any) -> None:
     parallel = config.parallel_config
     unchecked = {
         "speculative decoding": config.speculative_config,
+        "MultiConnector": config.kv_transfer_config.kv_connector == "MultiConnector",
         "LoRA": config.lora_config,
         "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
         "data parallelism": parallel.data_parallel_size > 1,

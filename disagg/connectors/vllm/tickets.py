@@ -40,7 +40,7 @@ def issue(sender: str, request: Any, tokens: int, secrets: Sequence[Secret]) -> 
     }
 
 
-def read(request: Any, tokens: int, secrets: Sequence[Secret]) -> Ticket:
+def read(request: Any, tokens: int | None, secrets: Sequence[Secret]) -> Ticket:
     params = request.kv_transfer_params
     host, port, start = (str(params.get(name)) for name in _ADDRESS_FIELDS)
     ticket = Ticket(f"{f'[{host}]' if ':' in host else host}:{port}/{start}", str(params.get("remote_request_id")))
@@ -49,7 +49,7 @@ def read(request: Any, tokens: int, secrets: Sequence[Secret]) -> Ticket:
     )
     if secrets and not any(hmac.compare_digest(ascii(_sign(ticket, s)), each) for s in secrets for each in given):
         raise Forged("its kv_transfer_params are not signed with this server's secret")
-    if not ticket.key.endswith(_digest(request, tokens)):
+    if tokens and not ticket.key.endswith(_digest(request, tokens)):
         raise Forged("its kv_transfer_params are for another prompt or cache_salt")
     return ticket
 

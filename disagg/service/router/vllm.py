@@ -118,8 +118,7 @@ async def _events(response: aiohttp.ClientResponse, request: pb.GenerateRequest)
         answer = _checked(json.loads(data), transfers=bool(request.sender) and not begun)
         for token in _tokens(answer["choices"][0], request.prefill.sampling.top_logprobs):
             if not begun:
-                flows = (answer.get("kv_transfer_params") or {}).get("flows", ())
-                yield pb.Event(committed={"flows": flows}) if request.sender else _prefilled(answer)
+                yield _committed(answer, request) if request.sender else _prefilled(answer)
             begun = True
             yield pb.Event(token=token)
             if token.finish_reason:
@@ -132,6 +131,13 @@ def _checked(answer: dict[str, Any], transfers: bool) -> dict[str, Any]:
         cause = "invalid_request" if error["code"] == 400 else "transfer_error" if transfers else "worker_lost"
         raise Failure(cause, f"vLLM says: {str(error['message'])[:500]}")
     return answer
+
+
+def _committed(answer: dict[str, Any], request: pb.GenerateRequest) -> pb.Event:
+    flows = (answer.get("kv_transfer_params") or {}).get("flows")
+    if flows is None and request.max_tokens == 1:
+        raise Failure("incompatible", "the generation server loads no cache; check its --kv-transfer-config")
+    return pb.Event(committed={"flows": flows})
 
 
 def _prefilled(answer: dict[str, Any]) -> pb.Event:
