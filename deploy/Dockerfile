@@ -37,7 +37,7 @@ COPY --from=build /opt/disagg /opt/disagg
 ENV PATH=/opt/disagg/bin:$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     HF_HOME=/models XDG_CACHE_HOME=/tmp/cache NUMBA_CACHE_DIR=/tmp/cache/numba \
     TRITON_HOME=/tmp/cache CUDA_CACHE_PATH=/tmp/cache/cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility \
-    XDG_CONFIG_HOME=/tmp/config VLLM_NO_USAGE_STATS=1 VLLM_CPU_OMP_THREADS_BIND=nobind
+    XDG_CONFIG_HOME=/tmp/config VLLM_NO_USAGE_STATS=1 VLLM_CPU_OMP_THREADS_BIND=nobind TORCHDYNAMO_DISABLE=1
 USER 10001:10001
 WORKDIR /home/disagg
 ENTRYPOINT ["disagg"]

@@ -9,7 +9,8 @@ x-server: &server
     - -c
     - |
       export VLLM_API_KEY="$$(cat /secrets/cluster/worker-key)"
-      exec vllm serve "$$DISAGG_MODEL" --host=0.0.0.0 --port=9000 --dtype=float32 --enforce-eager --shutdown-timeout=60 \
+      exec vllm serve "$$DISAGG_MODEL" --host=0.0.0.0 --port=9000 --dtype=float32 --shutdown-timeout=60 \
+        --compilation-config='{"mode": 1, "backend": "eager"}' \
         --kv-cache-memory-bytes=1G --gpu-memory-utilization=0.1 --enable-prompt-tokens-details \
         --kv-transfer-config='{"kv_connector": "DisaggConnector", "kv_connector_module_path": "disagg.connectors.vllm",
           "kv_role": "'"$$KV_ROLE"'", "kv_connector_extra_config": {"host": "'"$$0"'"}}' "$$@"

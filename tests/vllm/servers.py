@@ -74,9 +74,9 @@ class Server(Http):
 
 
 class Servers(Cluster):
-    def serve(self, *flags, connector=OURS, env=None, **extra):
+    def serve(self, *flags, connector=OURS, env=None, eager=True, **extra):
         port, transfer = free_port(), connector and connector | {"kv_connector_extra_config": extra}
-        arguments = ("--served-model-name", "m", "--host", "127.0.0.1", "--port", port, "--enforce-eager")
+        arguments = ("--served-model-name", "m", "--host", "127.0.0.1", "--port", port, *["--enforce-eager"] * eager)
         arguments += ("--max-model-len", 2048, "--kv-cache-memory-bytes", 1 << 28, "--gpu-memory-utilization", 0.1)
         arguments += ("--kv-transfer-config", json.dumps(transfer)) * bool(transfer)
         quiet = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "UCX_NET_DEVICES": "lo", "DO_NOT_TRACK": "1"}

@@ -15,6 +15,10 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
 
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.1}
 SPOILED = OURS | {"kv_connector": "Spoiled", "kv_connector_module_path": "tests.vllm.spoiled"}
+PIPELINE = ("--pipeline-parallel-size", 2)
+# These two avoid faults of vLLM's own, which the last test shows.
+WARM_UP = ("--compilation-config", '{"mode": 1, "backend": "eager"}')
+SHORT_CHUNKS = ("--max-num-batched-tokens", 256, "--max-num-seqs", 16)
 PAIRS = [("tp=1", "tp=2"), ("tp=2", "tp=1"), ("pp=2", "tp=2")]
 
 
@@ -25,12 +29,13 @@ def site(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("vllm")
     dtype = "bfloat16" if name == "qwen3-next" else "float32"
     flags = ("--skip-tokenizer-init", "--dtype", dtype, f"--{'' if caching else 'no-'}enable-prefix-caching")
+    flags += SHORT_CHUNKS * (caching and name != "qwen3-next")
     odd = {"route": "ucx", "checksum": True, "env": {"VLLM_SSM_CONV_STATE_LAYOUT": "DS"}} if caching else {}
     with Servers(folder, checkpoints.save(MODELS[name], folder / "model")) as servers:
         started = {
             "tp=1": servers.serve(*flags),
             "tp=2": servers.serve(*flags, "--tensor-parallel-size", 2, connector=SPOILED, **odd),
-            "pp=2": servers.serve(*flags, "--pipeline-parallel-size", 2),
+            "pp=2": servers.serve(*flags, *PIPELINE, *WARM_UP, env={"TORCHDYNAMO_DISABLE": "1"}, eager=False),
         }
         yield SimpleNamespace(
             servers={key: each.await_start() for key, each in started.items()},
@@ -99,3 +104,15 @@ def test_with_prefix_caching_only_missing_kv_travels_and_the_state_always_does(s
         assert gap(answer, generation.answer(prompt, uuid.uuid4().hex)) < site.tolerance
     assert len({moved(answer, "state") for answer in answers}) == 1, json.dumps(answers[0]["kv_transfer_params"])
     assert (moved(answers[1], "kv") < moved(answers[0], "kv") / 2) == site.caching
+
+
+def test_vllm_by_itself_fails_without_those_two_settings(tmp_path):
+    flags = ("--skip-tokenizer-init", "--dtype", "float32")
+    with Servers(tmp_path, checkpoints.save(MODELS["granite"], tmp_path / "model")) as servers:
+        cases = {
+            "assert self.intermediate_tensors is not None": (*PIPELINE, "--no-enable-prefix-caching"),
+            "varlen_states[last_chunk_indices_p]": ("--enable-prefix-caching",),
+        }
+        for error, server in [(error, servers.serve(*flags, *more, connector=None)) for error, more in cases.items()]:
+            assert server.await_start().post(prompt_of(1100), "a")[0] == 500
+            assert error in server.service.log.read_text()
