@@ -35,8 +35,9 @@ def site(request, tmp_path_factory):
         started = {
             "tp=1": servers.serve(*flags),
             "tp=2": servers.serve(*flags, "--tensor-parallel-size", 2, connector=SPOILED, **odd),
-            "pp=2": servers.serve(*flags, *PIPELINE, *WARM_UP, env={"TORCHDYNAMO_DISABLE": "1"}, eager=False),
         }
+        if name != "granite":
+            started["pp=2"] = servers.serve(*flags, *PIPELINE, *WARM_UP, env={"TORCHDYNAMO_DISABLE": "1"}, eager=False)
         yield SimpleNamespace(
             servers={key: each.await_start() for key, each in started.items()},
             caching=caching,
@@ -71,6 +72,8 @@ def moved(answer, kind):
 
 @pytest.mark.parametrize(("source", "destination"), PAIRS)
 def test_16_requests_at_once_agree_with_one_server_and_none_is_recomputed(site, source, destination):
+    if source not in site.servers:
+        pytest.skip("vLLM cannot load Granite in stages")
     context, generation = site.servers[source], site.servers[destination]
     prompts = [
         prompt_of(tokens, tokens) for tokens in (1, 2, 3, 32, 33, 34, 65, 129, 257, 258, 513, 700, *range(90, 94))
@@ -106,13 +109,17 @@ def test_with_prefix_caching_only_missing_kv_travels_and_the_state_always_does(s
     assert (moved(answers[1], "kv") < moved(answers[0], "kv") / 2) == site.caching
 
 
-def test_vllm_by_itself_fails_without_those_two_settings(tmp_path):
+def test_vllm_by_itself_fails_without_those_two_settings_and_on_granite_in_stages(tmp_path):
     flags = ("--skip-tokenizer-init", "--dtype", "float32")
-    with Servers(tmp_path, checkpoints.save(MODELS["granite"], tmp_path / "model")) as servers:
+    with Servers(tmp_path, checkpoints.save(MODELS["nemotron"], tmp_path / "model")) as servers:
         cases = {
             "assert self.intermediate_tensors is not None": (*PIPELINE, "--no-enable-prefix-caching"),
             "varlen_states[last_chunk_indices_p]": ("--enable-prefix-caching",),
         }
-        for error, server in [(error, servers.serve(*flags, *more, connector=None)) for error, more in cases.items()]:
+        started = {error: servers.serve(*flags, *more, connector=None) for error, more in cases.items()}
+        servers.model = checkpoints.save(MODELS["granite"], tmp_path / "granite")
+        granite = servers.serve(*flags, *PIPELINE, connector=None).service
+        assert granite.process.wait(600) and "KeyError: 'layers." in granite.log.read_text()
+        for error, server in started.items():
             assert server.await_start().post(prompt_of(1100), "a")[0] == 500
             assert error in server.service.log.read_text()
