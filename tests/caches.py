@@ -152,10 +152,14 @@ class Holder:
     @classmethod
     def make(cls, spec, layout, rank, tokens, rng, device, kind=paged_memory, **options):
         memory = kind(Shard(spec, layout, rank), tokens, rng, device, **options)
-        for arena in memory.arenas:
-            arena.fill_(POISON)
         regions = [region for region in memory.placement.regions if region.views]
-        return cls(memory, {r.views[0][0].arena: rng.sample(range(r.pages), r.pages) for r in regions})
+        holder = cls(memory, {r.views[0][0].arena: rng.sample(range(r.pages), r.pages) for r in regions})
+        holder.poison()
+        return holder
+
+    def poison(self):
+        for arena in self.memory.arenas:
+            arena.fill_(POISON)
 
     def reserve(self, tokens):
         tables = []

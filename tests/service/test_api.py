@@ -86,7 +86,8 @@ def test_what_cannot_be_honoured_is_refused_by_name_and_reaches_no_worker(http, 
         assert http.ask("/v1/chat/completions", CHAT | extra)[0] == 400, extra
     for body in (b"{", b"[]", b"\xff", b"[" * 100_000, b"1" * 5000):
         assert http.ask("/v1/completions", body)[0] == 400
-    assert http.ask("/v1/completions", ASK | {"prompt": [5] * 990})[1]["error"]["code"] == "context_length_exceeded"
+    long = {"prompt": [5] * 990, "max_tokens": 16}
+    assert http.ask("/v1/completions", ASK | long)[1]["error"]["code"] == "context_length_exceeded"
     assert http.ask("/v1/completions", ASK | {"model": "other"})[1]["error"]["code"] == "model_not_found"
     assert (http.ask("/v1/embeddings", ASK)[0], http.ask("/v1/completions")[0]) == (404, 405)
     assert not worker.requests
@@ -103,6 +104,18 @@ def test_a_large_or_slow_body_is_refused_without_waiting_for_it(http, monkeypatc
         with socket.create_connection(("127.0.0.1", int(http.url.rpartition(":")[2])), 10) as connection:
             connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n{" % length)
             assert connection.recv(4096).split()[1] == status
+
+
+def test_a_client_that_leaves_as_its_body_arrives_starts_no_work(http, worker, logged):
+    worker.gate.clear()
+    body = json.dumps(ASK).encode()
+    request = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
+    for length in (len(request), len(request) - 1) * 20:
+        with socket.create_connection(("127.0.0.1", int(http.url.rpartition(":")[2])), 10) as connection:
+            connection.sendall(request[:length])
+    eventually(lambda: [line["outcome"] for line in logged("request")] == ["client_left"] * 40)
+    eventually(lambda: not worker.running)
+    assert not logged("fault")
 
 
 def test_a_key_guards_everything_but_the_probes(stage, worker):

@@ -34,6 +34,8 @@ def test_random_caches_and_layouts(rig, seed):
     with rig(spec, *layouts, rng.randint(1, 50), seed, lossy=lossy, **options) as workers:
         for key in "ab":
             workers.check_alone(request := workers.start(key))
+            for holder in workers.destinations:
+                holder.poison()
         names = [{group.name for group in each.groups} for each in (spec, other)]
         assert set(request.incoming[0].groups) == names[0] & names[1]
         eventually(workers.idle)

@@ -32,11 +32,15 @@ class Exchange:
         if (self._http.content_length or 0) > limit:
             raise too_large
         try:
-            return await asyncio.wait_for(self._http.read(), CLIENT_SECONDS)
+            # Not wait_for, which in Python 3.11 loses the cancellation of a client that leaves just then.
+            async with asyncio.timeout(CLIENT_SECONDS):
+                return await self._http.read()
         except web.HTTPRequestEntityTooLarge:
             raise too_large from None
         except web.RequestPayloadError:
             raise Failure("invalid_request", "the body does not match its encoding") from None
+        except ConnectionError:
+            raise Failure("client_left", "the client has gone") from None
         except TimeoutError:
             raise Failure("too_slow", f"the body did not arrive in {CLIENT_SECONDS} s") from None
 
