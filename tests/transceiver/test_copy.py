@@ -2,11 +2,13 @@
 
 import queue
 import random
+import weakref
 
 import numpy as np
 import pytest
 import torch
 
+from disagg.geometry.kinds import Dtypes
 from tests.caches import (
     Holder,
     converted,
@@ -19,7 +21,7 @@ from tests.caches import (
     unsharded,
 )
 from transceiver import Layout, cuda
-from transceiver.copy import checksum
+from transceiver.copy import checksum, convert
 from transceiver.copy.checksum import Tally
 from transceiver.copy.jobs import Copy, Jobs, Mark
 from transceiver.copy.lane import open_lane
@@ -136,6 +138,16 @@ def test_the_checksum_tells_bytes_in_the_wrong_place():
     swaps += [{(g, 1 - layer, c): t for (g, layer, c), t in whole.items()}]
     swaps += [{(g, layer, 1 - c): t for (g, layer, c), t in whole.items()}]
     assert len({checksum_of(each, spec) for each in (whole, *swaps)}) == 6
+
+
+def test_jobs_keep_their_conversion_tables_alive(device):
+    """Two threads that miss the shared cache together each make a table, and it keeps only one."""
+    spec, wider = (hybrid("A", dtypes=Dtypes(*[dtype] * 3)) for dtype in ("bfloat16", "float32"))
+    holder = Holder.make(wider, Layout(), 0, 1, random.Random(0), device)
+    jobs = Jobs(spec, plan(spec, Layout(), Layout())[0, 0], None, holder.memory.placement, device)
+    table = weakref.ref(convert.table("bfloat16", "float32", device=device))
+    convert.table.cache_clear()
+    assert table().data_ptr() in jobs.array
 
 
 @pytest.mark.parametrize("seed", range(150))

@@ -4,8 +4,9 @@ Laid end to end, each in (unit, token, *shape) order, the pieces form a stream o
 stream from the plan, so a copy of any part of it is named by two marks and a byte range.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from math import gcd
 from typing import NamedTuple
 
@@ -105,7 +106,9 @@ class Jobs:
         """Whether its copies compute a checksum. Set it before a lane prepares them."""
         # With the widest elements first, no cut of the stream falls inside one.
         pieces = sorted(pieces, key=lambda piece: -spec.groups[piece.group].components[piece.component].item_bytes)
-        jobs = [job for piece in pieces for job in _jobs(spec, piece, (source, destination), device)]
+        # The array holds only the addresses of these tables, so they must live as long as it does.
+        self._conversions = cache(partial(convert.table, device=device))
+        jobs = [job for piece in pieces for job in _jobs(spec, piece, (source, destination), self._conversions)]
         self.array: Ints = np.array(jobs, np.int64).reshape(-1, JOB)
         self._tables = sum(len(placement.regions) for placement in (source, destination) if placement)
         in_bytes = [side + c for side in (SOURCE, DESTINATION) for c in (BASE, PAGE_STRIDE, OFFSET, PAGE_BYTES)]
@@ -127,7 +130,10 @@ class Jobs:
 
 
 def _jobs(
-    spec: CacheSpec, piece: Piece, placements: tuple[Placement | None, Placement | None], device: torch.device
+    spec: CacheSpec,
+    piece: Piece,
+    placements: tuple[Placement | None, Placement | None],
+    conversions: Callable[[str, str], torch.Tensor],
 ) -> list[list[int]]:
     """One, unless its units lie too far apart for a kernel's 32 bits."""
     group = spec.groups[piece.group]
@@ -144,7 +150,7 @@ def _jobs(
     ]
     if piece.units > 1 and max(extents) >= _UNCUT:
         units = [piece._replace(first=piece.first + unit, units=1) for unit in range(piece.units)]
-        return [job for unit in units for job in _jobs(spec, unit, placements, device)]
+        return [job for unit in units for job in _jobs(spec, unit, placements, conversions)]
     if all(side[COLUMN] == held.item_bytes for side, held in bound.values()) or columns == 1:
         run, columns = columns, 1
         if all(side[ROW] == run * held.item_bytes for side, held in bound.values()):
@@ -156,7 +162,7 @@ def _jobs(
     new, conversion = bound[1][1] if 1 in bound else component, [0, 0]
     if new.dtype != component.dtype:
         dtypes = component.dtype, new.dtype
-        conversion = [convert.table(*dtypes, device).data_ptr(), convert.shift(*dtypes)]
+        conversion = [conversions(*dtypes).data_ptr(), convert.shift(*dtypes)]
     head = [min(piece.layer, spec.layers), group.per_token, group.window, piece.units * component.unit_bytes]
     head += [rows, columns, run * component.item_bytes, *piece.deal]
     head += [checksum.seed(piece.layer, group.name, component.name, piece.first), component.item_bytes, new.item_bytes]
