@@ -3,6 +3,8 @@
 import dataclasses
 import gc
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -88,6 +90,18 @@ def test_ten_restarts_on_one_address_leave_the_survivor_flat(route, tls, device)
             gc.collect()
             used.append((psutil.Process().num_fds(), psutil.Process().memory_info().rss))
         assert used[-1][0] <= used[2][0] + 2 and used[-1][1] < used[2][1] + (8 << 20), used
+
+
+def test_the_copy_loop_is_compiled_before_any_lease_can_run():
+    program = """
+from tests.transceiver.rig import Rig
+from transceiver.copy import cpu
+with Rig("ucx") as rig:
+    before = list(cpu._run.signatures)
+    rig.check(rig.start("first"))
+    assert before == cpu._run.signatures != []
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_a_busy_sender_is_not_taken_for_a_dead_one(route):

@@ -19,6 +19,11 @@ _STREAMS = 2
 _AHEAD = 3
 
 
+def load() -> None:
+    """Compile the loop, or read it from the disk's cache. It is the same for all jobs."""
+    _run(np.empty((0, j.JOB), np.int64), np.empty((0, j.TASK), np.int64), np.empty(0, np.int32), False, False, False)
+
+
 def run(copy: Copy) -> int:
     """Gives the checksum, if its jobs ask for one. One side must then be the buffer."""
     jobs = copy.jobs

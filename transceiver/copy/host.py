@@ -15,6 +15,8 @@ _SPLIT_BYTES = 8 << 20
 
 class HostLane:
     def __init__(self, loop: Loop) -> None:
+        # Compiling takes many seconds. In a handshake, offers would go unrenewed for that long.
+        cpu.load()
         self._serial = loop.serial
         self._thread = ThreadPoolExecutor(1, "transceiver-copy")
         self._helpers = ThreadPoolExecutor(THREADS, "transceiver-helper")
