@@ -92,7 +92,7 @@ def test_ten_restarts_on_one_address_leave_the_survivor_flat(route, tls, device)
         assert used[-1][0] <= used[2][0] + 2 and used[-1][1] < used[2][1] + (8 << 20), used
 
 
-def test_the_copy_loop_is_compiled_before_any_lease_can_run():
+def test_the_copy_loop_is_compiled_before_any_lease_can_run(pytestconfig):
     program = """
 from tests.transceiver.rig import Rig
 from transceiver.copy import cpu
@@ -101,7 +101,7 @@ with Rig("ucx") as rig:
     rig.check(rig.start("first"))
     assert before == cpu._run.signatures != []
 """
-    subprocess.run([sys.executable, "-c", program], check=True)
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=pytestconfig.rootpath)
 
 
 def test_a_busy_sender_is_not_taken_for_a_dead_one(route):
