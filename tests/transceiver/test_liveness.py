@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import os
 import signal
 import subprocess
 import sys
@@ -101,7 +102,9 @@ with Rig("ucx") as rig:
     rig.check(rig.start("first"))
     assert before == cpu._run.signatures != []
 """
-    subprocess.run([sys.executable, "-c", program], check=True, cwd=pytestconfig.rootpath)
+    subprocess.run(
+        [sys.executable, "-c", program], check=True, env=os.environ | {"PYTHONPATH": str(pytestconfig.rootpath)}
+    )
 
 
 def test_a_busy_sender_is_not_taken_for_a_dead_one(route):
