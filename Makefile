@@ -38,7 +38,7 @@ test-deploy: install
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(RUN) pytest -m deploy -rs $(PYTEST_FLAGS)
 
 test-long: install
-	$(RUN) pytest -n auto -m '' tests/simulation tests/test_fuzz.py $(PYTEST_FLAGS)
+	$(RUN) pytest -n 2 -m long $(PYTEST_FLAGS)
 
 soak: install
 	$(RUN) pytest -s -m soak $(PYTEST_FLAGS)

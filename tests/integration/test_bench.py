@@ -41,6 +41,7 @@ def test_the_check_notices_one_wrong_bit(device, kind):
     assert not contents.intact()
 
 
+@pytest.mark.long
 def test_every_method_runs_on_any_model_and_the_chart_is_drawn(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(checkpoints.NEMOTRON))
     layouts, chart = ("--context", "tp=2", "--generation", "pp=2"), tmp_path / "chart.png"
@@ -50,6 +51,7 @@ def test_every_method_runs_on_any_model_and_the_chart_is_drawn(tmp_path):
     assert chart.read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.long
 def test_one_budget_waits_only_when_full_and_hits_most_of_a_chat(monkeypatch):
     monkeypatch.setattr(pool, "_SHARES", [0.25, 0.75])
     result = pool.measure("Nano", describe(load_config("Nemotron-3-Nano"), Dtypes()), 4 << 30)

@@ -25,6 +25,7 @@ def test_the_demo_agrees_with_transformers():
     assert "GB/s" in result.stdout and "agrees with transformers" in result.stdout
 
 
+@pytest.mark.long
 def test_smollm2_gives_the_greedy_text_of_transformers():
     try:
         folder = hub.fetch(SMOL, ["*.json", "model.safetensors"])

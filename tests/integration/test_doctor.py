@@ -16,6 +16,7 @@ def test_doctor_is_right_about_this_host(device):
         assert findings[route]["state"] == "ok" and ("cuda_ipc" if gpu else "shm") in findings[route]["detail"]
 
 
+@pytest.mark.long
 def test_a_worker_admits_as_many_requests_as_the_plan_says(workers, checkpoint):
     folder, pool = checkpoint("nemotron-moe"), 1 << 20
     layouts = ("--context", "tp=1", "--generation", "pp=2", "--dtype", "float32")

@@ -204,6 +204,7 @@ def test_a_taken_port_is_named_before_any_weights_load(cluster):
 
 
 @pytest.mark.gpu
+@pytest.mark.long
 def test_the_serving_benchmark_times_both_setups(checkpoint, device):
     load = ("--requests", 6, "--rate", 20, "--tokens", 40, "--max-tokens", 4, "--device", device.type)
     (output,) = lines("bench", "serve", "--model", checkpoint("granite"), *load)

@@ -42,7 +42,7 @@ def test_a_seed_gives_one_schedule():
     "removal",
     [
         (LeaseReader, "holds", lambda *_: True),
-        (agreement, "secrets", SimpleNamespace(token_bytes=bytes)),
+        pytest.param((agreement, "secrets", SimpleNamespace(token_bytes=bytes)), marks=pytest.mark.long),
         (Tally, "add", lambda *_: None),
     ],
     ids=["lease", "epoch", "checksum"],

@@ -139,6 +139,7 @@ def test_a_peer_may_wait_for_only_so_many_offers_and_a_sender_serves_only_so_man
 
 
 @links
+@pytest.mark.long
 def test_ten_restarts_of_a_receiver_leave_the_sender_flat(route, tls, device):
     with Rig("auto", **LARGE) as rig:
         tables, used = rig.sources[0].reserve(remote.TOKENS), []

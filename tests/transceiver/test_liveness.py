@@ -75,6 +75,7 @@ def test_a_sender_outlives_a_receiver_that_stops_mid_transfer(route, tls, ending
 
 
 @links
+@pytest.mark.long
 def test_ten_restarts_on_one_address_leave_the_survivor_flat(route, tls, device):
     with Rig("auto", **LARGE) as rig:
         tables, used = rig.destinations[0].reserve(remote.TOKENS), []
