@@ -1,5 +1,6 @@
 """A receiving rank's links to one sending worker: the handshake, and the choice of a route for each sending rank."""
 
+import secrets
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -28,7 +29,7 @@ class Link:
     """To one sending rank."""
 
     def __init__(self, rank: int, dial: Callable[["Link"], Channel]) -> None:
-        self.rank, self.replica = rank, 0
+        self.rank, self.replica, self.nonce = rank, 0, secrets.token_bytes(8)
         self.route: Route | None = None
         self.welcomed = self.ready = False
         self.volume: Callable[[int, int], tuple[int, int]] = lambda tokens, have: (0, 0)
@@ -100,7 +101,7 @@ class Connection:
         owner = self._owner
         link = Link(rank, lambda link: owner.control.dial(address, partial(self._handle, link)))
         self.links.append(link)
-        link.send(m.Hello(owner.shard.spec, owner.settings.identity, owner.shard.layout, owner.shard.rank))
+        link.send(m.Hello(owner.shard.spec, owner.settings.identity, owner.shard.layout, owner.shard.rank, link.nonce))
 
     def _handle(self, link: Link, channel: Channel, message: m.Message) -> None:
         match message:
@@ -108,7 +109,7 @@ class Connection:
                 pass
             case m.Refused():
                 self.close(message.failure.error())
-            case m.Welcome() if not link.welcomed:
+            case m.Welcome() if not link.welcomed and message.nonce == link.nonce:
                 try:
                     self._welcomed(link, message)
                 except Incompatible as error:

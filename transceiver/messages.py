@@ -41,6 +41,8 @@ class Hello:
     identity: dict[str, str]
     layout: Layout
     rank: int
+    nonce: bytes = b""
+    """New for each link. The `Welcome` repeats it, so one from a sender's earlier life matches nothing."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Welcome:
     """Its UCX worker's address, unless it is held to the direct route."""
     checksum: bool | None
     """Its `Settings.checksum`."""
+    nonce: bytes = b""
 
 
 @dataclass(frozen=True)

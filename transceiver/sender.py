@@ -40,7 +40,7 @@ class Sender(Rank):
     def __init__(self, memory: Memory, settings: Settings | None = None, leader: str | None = None) -> None:
         self._offers: dict[str, Outgoing] = {}
         self._sessions: dict[Channel, Session] = {}
-        self._unwelcomed: list[Channel] = []
+        self._unwelcomed: dict[Channel, bytes] = {}
         self._leases = LeaseTable()
         super().__init__(memory, settings or Settings(), leader)
         self._addresses = {self.shard.rank: self.address}
@@ -103,7 +103,7 @@ class Sender(Rank):
     def _greet(self, channel: Channel, hello: m.Hello) -> None:
         spec = travelling(self.shard.spec, hello.spec)
         compare(self.settings.identity, hello.identity, ("the sender", "the receiver"))
-        if channel in self._sessions:
+        if channel in self._sessions or len(hello.nonce) > m.MAX_ID_BYTES:
             raise ProtocolError("an unexpected Hello")
         if len(self._sessions) >= MAX_SESSIONS:
             raise Incompatible(f"the sender serves {MAX_SESSIONS} ranks already, and takes no more")
@@ -114,7 +114,7 @@ class Sender(Rank):
             self._sessions[channel] = Session(spec, plan(spec, self.shard.layout, hello.layout).get(pair, ()))
         except SetupError as error:
             raise Incompatible(str(error)) from error
-        self._unwelcomed.append(channel)
+        self._unwelcomed[channel] = hello.nonce
         self._welcome()
 
     def _welcome(self) -> None:
@@ -123,9 +123,9 @@ class Sender(Rank):
             addresses = () if self.leader else tuple(address for _, address in sorted(self._addresses.items()))
             ucx = self.ucx.address if self.ucx else b""
             shard, routes = self.shard, (self._export, self._unmappable, ucx, self.settings.checksum)
-            welcome = m.Welcome(shard.spec, shard.layout, shard.rank, addresses, *routes)
             while self._unwelcomed:
-                self._unwelcomed.pop().send(welcome)
+                channel, nonce = self._unwelcomed.popitem()
+                channel.send(m.Welcome(shard.spec, shard.layout, shard.rank, addresses, *routes, nonce))
 
     def _serve(self, channel: Channel, session: Session, message: m.Message) -> None:
         match message:
@@ -182,8 +182,7 @@ class Sender(Rank):
                 offer.fail(error)
             if session.packer:
                 session.packer.close()
-            if channel in self._unwelcomed:
-                self._unwelcomed.remove(channel)
+            self._unwelcomed.pop(channel, None)
             channel.send(m.Refused(m.Failure.of(error)))
 
     def _tick(self) -> None:

@@ -30,6 +30,10 @@ def test_every_schedule_is_safe(batch):
     assert min(committed, failed) > BATCH / 2
 
 
+def test_a_welcome_from_the_senders_earlier_life_is_not_believed():
+    assert run([9789]).sum()
+
+
 def test_a_seed_gives_one_schedule():
     def trace(seed):
         (schedule := Schedule(seed)).run()

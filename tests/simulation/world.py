@@ -81,6 +81,7 @@ class End:
 
     def __init__(self, node, handler, called):
         self.node, self.handler, self.called, self.other, self.open = node, handler, called, None, True
+        self.watched = not called
         node.ends.append(self)
 
     def send(self, message):
@@ -103,6 +104,7 @@ class End:
         try:
             if self.open:
                 self.handler(self, m.CODEC.decode(data))
+                self.watched = True
         except Incompatible as error:
             refusal = m.Refused(m.Failure.of(error))
             self.send(refusal) if self.called else self.handler(self, refusal)
@@ -118,9 +120,11 @@ class End:
                 self.node.world.later(self, self.other.node, self.other.lose)
 
     def lose(self):
+        """`Control` watches a caller only once it has accepted a message from it."""
         if self.open:
             self.drop()
-            self.handler(self, m.Refused(m.Failure.of(PeerLost("the peer is dead"))))
+            if self.watched:
+                self.handler(self, m.Refused(m.Failure.of(PeerLost("the peer is dead"))))
 
 
 class Control:
