@@ -68,6 +68,9 @@ class Image:
         """With a read-only root, its own processes and IPC, little shared memory and no capability."""
         user, group = self.config["User"].split(":")
         environment = dict(each.split("=", 1) for each in self.config["Env"]) | container.environment
+        if container.variant == "vllm":
+            # The tests' networks lead nowhere, and vLLM does not fall back on its cached files.
+            environment["HF_HUB_OFFLINE"] = "1"
         line = ["bwrap", "--ro-bind", self.files, "/", "--proc", "/proc", "--dev", "/dev", "--ro-bind", "/sys", "/sys"]
         line += [
             "--perms",
