@@ -103,8 +103,10 @@ class Sender(Rank):
     def _greet(self, channel: Channel, hello: m.Hello) -> None:
         spec = travelling(self.shard.spec, hello.spec)
         compare(self.settings.identity, hello.identity, ("the sender", "the receiver"))
-        if channel in self._sessions or len(hello.nonce) > m.MAX_ID_BYTES:
+        if channel in self._sessions:
             raise ProtocolError("an unexpected Hello")
+        if len(hello.nonce) > m.MAX_ID_BYTES:
+            raise ProtocolError("a receiver's nonce is too long")
         if len(self._sessions) >= MAX_SESSIONS:
             raise Incompatible(f"the sender serves {MAX_SESSIONS} ranks already, and takes no more")
         if self.closed or self.error:
