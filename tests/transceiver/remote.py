@@ -1,4 +1,4 @@
-"""A sender or a receiver in a process of its own, which kills or freezes itself in the middle of a transfer."""
+"""A sender or a receiver in a process of its own. Most kill or freeze themselves in the middle of a transfer."""
 
 import os
 import random
@@ -10,6 +10,7 @@ import torch
 
 from disagg.engine.processes import Children
 from tests.caches import Holder, hybrid, paged_memory, unsharded
+from tests.transceiver.rig import Rig, random_case
 from transceiver.codec import Codec
 from transceiver.incoming import Incoming
 from transceiver.layout import Layout
@@ -33,6 +34,16 @@ def start(target, *arguments):
     children = Children(Codec(1, Up))
     children.start("peer", target, *arguments)
     return children
+
+
+def random_senders(pipe, route, device, seeds):
+    for seed in seeds:
+        with Rig(route, device=device, **random_case(seed)) as rig:
+            request = rig.offer(rig.request())
+            pipe.send(Up(rig.address))
+            for offer in request.offers:
+                offer.wait()
+            pipe.receive()
 
 
 def sender(pipe, settings, device, ending, tls):

@@ -1,5 +1,6 @@
 """Real senders and receivers, with their sockets and UCX workers, all in the test's process."""
 
+import itertools
 import random
 import time
 from contextlib import ExitStack
@@ -7,7 +8,18 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tests.caches import Holder, converted, hybrid, paged_memory, unsharded
+from tests.caches import (
+    Holder,
+    converted,
+    hybrid,
+    paged_memory,
+    random_counterpart,
+    random_layout,
+    random_spec,
+    strided_memory,
+    unsharded,
+)
+from transceiver.cache import ITEM_BYTES
 from transceiver.layout import Layout
 from transceiver.receiver import Receiver
 from transceiver.sender import Sender
@@ -19,6 +31,17 @@ def eventually(condition, seconds=20, pause=0.002):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(pause)
+
+
+def random_case(seed):
+    """A rig's options."""
+    rng = random.Random(seed)
+    spec = random_spec(rng)
+    case = {"spec": spec, "other": random_counterpart(rng, spec), "seed": seed}
+    case |= {"kind": rng.choice([paged_memory, strided_memory]), "checksum": rng.random() < 0.5}
+    case |= {side: random_layout(rng, spec, 4) for side in ("source", "destination")}
+    lossy = tuple(f"{old}->{new}" for old, new in itertools.product(ITEM_BYTES, repeat=2))
+    return case | {"tokens": rng.randint(1, 50), "lossy": lossy}
 
 
 @dataclass

@@ -1,16 +1,15 @@
 """Whole transfers between layouts, on both routes."""
 
 import itertools
-import random
 import time
 
 import pytest
 import torch
 
 from disagg.geometry.kinds import Dtypes
-from tests.caches import hybrid, paged_memory, random_counterpart, random_layout, random_spec, strided_memory
-from tests.transceiver.rig import Rig, eventually
-from transceiver.cache import ITEM_BYTES
+from tests.caches import hybrid
+from tests.transceiver import remote
+from tests.transceiver.rig import Rig, eventually, random_case
 from transceiver.receiver import Receiver
 from transceiver.sender import Sender
 
@@ -20,25 +19,34 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture
 def rig(route, device):
     if (route, device.type) == ("direct", "cuda"):
-        pytest.skip("CUDA IPC needs two processes; tests/integration has them")
+        pytest.skip("CUDA IPC needs two processes, as in test_random_caches_and_layouts_between_processes")
     return lambda *arguments, **options: Rig(route, *arguments, device=device, **options)
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_random_caches_and_layouts(rig, seed):
-    rng = random.Random(seed)
-    spec = random_spec(rng)
-    layouts, other = (random_layout(rng, spec, 4) for _ in range(2)), random_counterpart(rng, spec)
-    options = {"kind": rng.choice([paged_memory, strided_memory]), "checksum": rng.random() < 0.5, "other": other}
-    lossy = tuple(f"{old}->{new}" for old, new in itertools.product(ITEM_BYTES, repeat=2))
-    with rig(spec, *layouts, rng.randint(1, 50), seed, lossy=lossy, **options) as workers:
+    with rig(**random_case(seed)) as workers:
         for key in "ab":
             workers.check_alone(request := workers.start(key))
             for holder in workers.destinations:
                 holder.poison()
-        names = [{group.name for group in each.groups} for each in (spec, other)]
+        names = [{group.name for group in each.groups} for each in (workers.spec, workers.other)]
         assert set(request.incoming[0].groups) == names[0] & names[1]
         eventually(workers.idle)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("first", range(24, 48, 6))
+def test_random_caches_and_layouts_between_processes(route, device, first):
+    """One seed gives both processes the same caches. The bytes come from the other's senders."""
+    seeds = range(first, first + 6)
+    with remote.start(remote.random_senders, route, device, seeds) as peer:
+        for seed in seeds:
+            with Rig(route, device=device, **random_case(seed)) as workers:
+                workers.address = peer.receive_from("peer").address
+                workers.check_alone(request := workers.receive(workers.expect(workers.request())))
+                assert {flow.route for each in request.incoming for flow in each.receipt.flows} == {route}
+            peer.send("peer", remote.Up(workers.address))
 
 
 @pytest.mark.parametrize("places", [("cpu", "cuda"), ("cuda", "cpu")])
