@@ -5,12 +5,10 @@ import os
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import torch
 
 from tests.transceiver.test_copy import reshard, sum_shards
-from transceiver.copy.jobs import SUM, TASK
 from transceiver.copy.launch import lay_out
 
 
@@ -19,13 +17,15 @@ def run(device):
     if device.type == "cuda":
         pytest.skip("test_copy runs the real kernel here")
     kernel = importlib.import_module("transceiver.copy.kernel")
+    sums, total = kernel.new_sums(device), torch.zeros(1, dtype=torch.int64)
 
     def run(copy):
         launch, tasks, tiles = lay_out(copy.cut(), copy.jobs.width, kernel.TILE)
         arrays = torch.from_numpy(copy.jobs.array), torch.from_numpy(launch)
-        kernel.move[(tiles,)](*arrays, tasks, *kernel.constants(copy.jobs))
-        if copy.tally and tasks:
-            copy.tally.add(launch[: 2 * TASK].view(np.uint64)[SUM])
+        kernel.move[(tiles,)](*arrays, sums, tasks, *kernel.constants(copy.jobs))
+        if copy.tally:
+            kernel.collect[(1,)](sums, total)
+            copy.tally.add(total[0])
 
     return run
 
@@ -45,12 +45,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 from transceiver.copy import kernel
 names = kernel.move.arg_names
-signature = dict(zip(names, ["*i64", "*i32", "i32", *["constexpr"] * 8], strict=True))
+signature = dict(zip(names, ["*i64", "*i32", "*i64", "i32", *["constexpr"] * 8], strict=True))
 for flags in ((0, 0, 0, 0, 0, 16), (1, 0, 1, 0, 1, 16), (0, 1, 1, 1, 1, 2), (0, 0, 0, 1, 0, 4)):
-    source = triton.compiler.ASTSource(kernel.move, signature, dict(zip(names[3:], (*flags, 32, kernel.TILE))))
+    source = triton.compiler.ASTSource(kernel.move, signature, dict(zip(names[4:], (*flags, 32, kernel.TILE))))
     built = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": kernel.WARPS})
     assert built.asm["cubin"] and not built.metadata.global_scratch_size
     assert flags[-1] < 16 or "st.global.v4" in built.asm["ptx"]
+source = triton.compiler.ASTSource(kernel.collect, {"sums": "*i64", "total": "*i64"})
+assert not triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 1}).metadata.shared
 """
 
 

@@ -35,14 +35,14 @@ class GpuLane:
         # High priority lets a copy start between the blocks of the model's kernels.
         self._stream = torch.cuda.Stream(device, priority=-1)
         self._current_stream = triton.runtime.driver.active.get_current_stream
-        with self._context:
-            self._queue = launch.queue(int(cuda.call(driver.cuCtxGetCurrent)), self._stream.cuda_stream)
+        with self._context, torch.cuda.stream(self._stream):
+            # Every copy with a checksum holds a slot of the buffer.
+            totals, self._sums = torch.zeros(MAX_SLOTS, dtype=torch.int64, pin_memory=True), kernel.new_sums(device)
+            collect, context = kernel.collect[(1,)](self._sums, totals, num_warps=1), cuda.call(driver.cuCtxGetCurrent)
+        self._queue = launch.queue(int(context), self._stream.cuda_stream, collect, self._sums.data_ptr())
+        self._totals, self._turns = totals.numpy(), cycle(range(MAX_SLOTS))
         self._prepared: WeakKeyDictionary[Jobs, tuple[Ints, torch.Tensor]] = WeakKeyDictionary()
         self._resize_scratch(1 << 18)
-        with self._context:
-            # Every copy with a checksum holds a slot of the buffer.
-            self._totals = torch.zeros(MAX_SLOTS, dtype=torch.int64, pin_memory=True).numpy()
-        self._turns = cycle(range(MAX_SLOTS))
         self._running: deque[_Running] = deque()
         self._spare_events: list[int] = []
         self._assisted = 0
@@ -53,7 +53,8 @@ class GpuLane:
     def prepare(self, jobs: Jobs) -> None:
         with self._context, torch.cuda.stream(self._stream):
             array = torch.from_numpy(jobs.array).to(self._device)
-            compiled = kernel.move[(1,)](array, self._scratch, 0, *kernel.constants(jobs), num_warps=kernel.WARPS)
+            arguments = array, self._scratch, self._sums, 0, *kernel.constants(jobs)
+            compiled = kernel.move[(1,)](*arguments, num_warps=kernel.WARPS)
         self._prepared[jobs] = (launch.program(compiled, array.data_ptr(), jobs.width, kernel.TILE), array)
         self.follow_caller()
         self.copy(jobs.nothing(), lambda _: None)
@@ -125,7 +126,6 @@ class GpuLane:
     def _tallied(self, tally: Tally, done: Done) -> tuple[int, Done]:
         """A pinned word for a copy's checksum, and a callback that collects it."""
         index = next(self._turns)
-        self._totals[index] = 0
 
         def collect(error: Exception | None) -> None:
             tally.add(self._totals[index])

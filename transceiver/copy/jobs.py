@@ -36,8 +36,8 @@ LOCAL_PERIOD, LOCAL_PHASE, LOCAL_RUN, GROUP, SIDE = range(10, 15)
 DESTINATION = SOURCE + SIDE
 JOB = DESTINATION + SIDE
 # A task is what one launch does of a job: bytes START to STOP of its TOKENS tokens from FIRST. Its byte 0 would lie at
-# the address BUFFER, and its tables start at the two TABLE entries. A GPU adds up the checksum in the first task's SUM.
-INDEX, FIRST, TOKENS, START, STOP, BUFFER, SOURCE_TABLE, DESTINATION_TABLE, SUM, TASK = range(10)
+# the address BUFFER, and its tables start at the two TABLE entries.
+INDEX, FIRST, TOKENS, START, STOP, BUFFER, SOURCE_TABLE, DESTINATION_TABLE, TASK = range(9)
 
 ALIGN = 16
 """The widest access of a kernel. A stream is cut only at multiples of it."""

@@ -3,6 +3,7 @@
 It counts in words of WIDTH bytes, so that its divisions are 32-bit.
 """
 
+import torch
 import triton
 import triton.language as tl
 
@@ -12,6 +13,8 @@ from transceiver.copy.jobs import Jobs
 
 TILE = 512
 WARPS = 4
+# Tiles add their checksums to many words, each in a cache line of its own. At one word they would wait in line.
+SUMS, LINE = tl.constexpr(32), tl.constexpr(16)
 
 # A kernel may read only those globals that are marked constant.
 ROWS, COLUMNS, RUN, PERIOD, PHASE, LENGTH, SEED, ITEM, NEW_ITEM, CONVERSION, SHIFT, SOURCE = map(
@@ -21,9 +24,7 @@ BASE, PAGE_STRIDE, OFFSET, PAGE_BYTES, PAGES_PER_BLOCK, BLOCK_SIZE, UNIT, TOKEN,
     tl.constexpr, range(j.COLUMN + 1)
 )
 LOCAL_PERIOD, LOCAL_PHASE, DESTINATION, JOB = map(tl.constexpr, (j.LOCAL_PERIOD, j.LOCAL_PHASE, j.DESTINATION, j.JOB))
-INDEX, FIRST, TOKENS, START, STOP, BUFFER, SOURCE_TABLE, DESTINATION_TABLE, SUM, TASK = map(
-    tl.constexpr, range(j.TASK + 1)
-)
+INDEX, FIRST, TOKENS, START, STOP, BUFFER, SOURCE_TABLE, DESTINATION_TABLE, TASK = map(tl.constexpr, range(j.TASK + 1))
 PER_UNIT, PER_TOKEN, STEP, MIX_1, MIX_2 = map(
     tl.constexpr, (checksum.PER_UNIT, checksum.PER_TOKEN, checksum.STEP, *checksum.MIX)
 )
@@ -33,6 +34,10 @@ def constants(jobs: Jobs) -> tuple[int, ...]:
     """The compile-time arguments: one kernel is built for each distinct result."""
     tasks = max(32, triton.next_power_of_2(len(jobs.array)))
     return jobs.packs, jobs.unpacks, jobs.deals, jobs.converts, jobs.checks, jobs.width, tasks, TILE
+
+
+def new_sums(device: torch.device) -> torch.Tensor:
+    return torch.zeros(SUMS.value * LINE.value, dtype=torch.int64, device=device)
 
 
 @triton.jit
@@ -126,6 +131,7 @@ def _convert(job: tl.tensor, source: tl.tensor, destination: tl.tensor, live: tl
 def move(
     jobs: tl.tensor,
     launch: tl.tensor,
+    sums: tl.tensor,
     count: tl.tensor,
     PACKS: tl.constexpr,
     UNPACKS: tl.constexpr,
@@ -181,13 +187,18 @@ def move(
             side, table = job + DESTINATION, tables + tl.load(task + DESTINATION_TABLE)
             held = _dealt(job, side + LOCAL_PERIOD, side + LOCAL_PHASE, token, DEALS)
             destination = _locate(side, table, unit, held, row, column, new_word, WIDTH)
+        data = tl.load(_pointers(source, WIDTH), mask=live[:, None], other=0)
+        tl.store(_pointers(destination, WIDTH), data, mask=plain[:, None])
         if CHECKS:
-            data = tl.load(_pointers(source, WIDTH), mask=live[:, None], other=0)
             whole = _dealt(job, job + PERIOD, job + PHASE, token, DEALS)
             total = _checksum(job, data, unit, whole, (row * columns + column) * run + word, WIDTH)
-            tl.atomic_add(launch.to(tl.pointer_type(tl.int64)) + SUM, total, sem="relaxed")
-        else:
-            data = tl.load(_pointers(source, WIDTH), mask=live[:, None])
-        tl.store(_pointers(destination, WIDTH), data, mask=plain[:, None])
+            tl.atomic_add(sums + tl.program_id(0) % SUMS * LINE, total, sem="relaxed")
         if CONVERTS:
             _convert(job, source, destination, live & converts & (word % item == 0), TILE)
+
+
+@triton.jit(do_not_specialize_on_alignment=["total"])
+def collect(sums: tl.tensor, total: tl.tensor) -> None:
+    """Write the checksum of the last `move` to pinned host memory, and clear its words for the next."""
+    words = sums + tl.arange(0, SUMS) * LINE
+    tl.store(total, tl.sum(tl.atomic_xchg(words, 0, sem="relaxed")))

@@ -19,27 +19,32 @@ _FUNCTIONS = (
     "cuCtxPushCurrent_v2",
     "cuCtxPopCurrent_v2",
     "cuMemcpyHtoDAsync_v2",
-    "cuMemcpyDtoHAsync_v2",
     "cuLaunchKernel",
     "cuEventRecord",
     "cuStreamWaitEvent",
     "cuEventQuery",
 )
-PUSH, POP, UPLOAD, DOWNLOAD, LAUNCH, RECORD, WAIT, QUERY, CONTEXT, STREAM, SCRATCH, SCRATCH_BYTES = range(12)
+PUSH, POP, UPLOAD, LAUNCH, RECORD, WAIT, QUERY, CONTEXT, STREAM, COLLECT, SUMS, SCRATCH, SCRATCH_BYTES = range(13)
 # A program is an array of these: a compiled kernel, and the jobs that it is for, on the device.
 FUNCTION, THREADS, SHARED_BYTES, JOBS, WIDTH, TILE = range(6)
 
 
-def queue(context: int, stream: int) -> Ints:
+def queue(context: int, stream: int, collect: Any, sums: int) -> Ints:
+    """`collect` is that kernel, compiled for one warp."""
     driver = ctypes.CDLL("libcuda.so.1")
-    return np.array([*(native.address_of(getattr(driver, name)) for name in _FUNCTIONS), context, stream, 0, 0])
+    functions = [native.address_of(getattr(driver, name)) for name in _FUNCTIONS]
+    assert collect.metadata.num_warps == 1 and not collect.metadata.shared
+    return np.array([*functions, context, stream, _function(collect), sums, 0, 0])
 
 
 def program(kernel: Any, jobs: int, width: int, tile: int) -> Ints:
-    facts = kernel.metadata
-    # Triton adds scratch pointers after a kernel's own parameters. Ours uses none, so `start` passes zeros.
-    assert not facts.global_scratch_size and not facts.profile_scratch_size
-    return np.array([kernel.function, 32 * facts.num_warps, facts.shared, jobs, width, tile])
+    return np.array([_function(kernel), 32 * kernel.metadata.num_warps, kernel.metadata.shared, jobs, width, tile])
+
+
+def _function(kernel: Any) -> int:
+    # Triton adds scratch pointers after a kernel's own parameters. Ours use none, so `_launch` passes zeros.
+    assert not kernel.metadata.global_scratch_size and not kernel.metadata.profile_scratch_size
+    return kernel.function
 
 
 @compiled()
@@ -64,20 +69,29 @@ def start(queue: Ints, program: Ints, cut: Cut, event: int, total: int) -> int:
     array, tasks, tiles = lay_out(cut, program[WIDTH], program[TILE])
     if array.nbytes > queue[SCRATCH_BYTES]:
         return -array.nbytes
-    values = np.array([program[JOBS], queue[SCRATCH], tasks, 0, 0, 0])
-    parameters = np.arange(len(values)) * 8 + np.int64(values.ctypes.data)
-    shape = (max(tiles, 1), 1, 1, program[THREADS], 1, 1, program[SHARED_BYTES])
-    stream = queue[STREAM]
+    arguments, stream = np.array([program[JOBS], queue[SCRATCH], queue[SUMS], tasks]), queue[STREAM]
+    shape = max(tiles, 1), program[THREADS], program[SHARED_BYTES]
 
     status = native.call(queue[PUSH], (queue[CONTEXT],))
     # The driver has read pageable memory by the time that this returns.
     status = status or native.call(queue[UPLOAD], (queue[SCRATCH], array.ctypes.data, array.nbytes, stream))
-    status = status or native.call(queue[LAUNCH], (program[FUNCTION], *shape, stream, parameters.ctypes.data, 0))
-    if total and tasks:
-        status = status or native.call(queue[DOWNLOAD], (total, queue[SCRATCH] + 8 * j.SUM, 8, stream))
+    status = status or _launch(queue, program[FUNCTION], shape, arguments)
+    if total:
+        status = status or _launch(queue, queue[COLLECT], (1, 32, 0), np.array([queue[SUMS], total]))
     status = status or native.call(queue[RECORD], (event, stream))
-    native.call(queue[POP], (values.ctypes.data,))
-    _keep(array, values, parameters)
+    native.call(queue[POP], (arguments.ctypes.data,))
+    _keep(array, arguments)
+    return status
+
+
+@compiled()
+def _launch(queue: Ints, function: int, shape: tuple[int, int, int], arguments: Ints) -> int:
+    blocks, threads, shared_bytes = shape
+    values = np.concatenate((arguments, np.zeros(2, np.int64)))
+    parameters = np.arange(len(values)) * 8 + np.int64(values.ctypes.data)
+    grid = (blocks, 1, 1, threads, 1, 1, shared_bytes)
+    status = native.call(queue[LAUNCH], (function, *grid, queue[STREAM], parameters.ctypes.data, 0))
+    _keep(values, parameters)
     return status
 
 
