@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -19,8 +20,10 @@ def used_gpu_bytes(device):
 
 @pytest.mark.gpu
 @pytest.mark.timeout(600)
-def test_either_side_may_die_or_freeze_in_mid_transfer_and_come_back(cluster, workers, route, device):
-    flags = ("--route", route, "--chunk-size", 2)
+def test_either_side_may_die_or_freeze_in_mid_transfer_and_come_back(cluster, workers, route, device, checkpoint):
+    # Among so many tokens two experts may tie, and rounding would then choose between them.
+    cluster.model = checkpoint("nemotron-dense")
+    flags = ("--route", route, "--chunk-size", 2, *(("--pool-size", "4GiB") if device.type == "cuda" else ()))
     services = {role: cluster.worker(role, "tp=1", *flags) for role in ("context", "generation")}
     spare = cluster.worker("generation", "tp=1", *flags)
     router = cluster.router([services["context"]], [services["generation"], spare])
@@ -28,7 +31,7 @@ def test_either_side_may_die_or_freeze_in_mid_transfer_and_come_back(cluster, wo
     for role in services:
         for ending in (signal.SIGKILL, signal.SIGSTOP):
             http.await_ready(3, pairs=2)
-            before, prompts = used_gpu_bytes(device), [workers.prompt(500, next(seeds)) for _ in range(2)]
+            prompts = [workers.prompt(500, next(seeds)) for _ in range(2)]
 
             def receiving(address=services["generation"].listen):
                 return any(w["pool"]["live_bytes"] for w in http.status()["workers"] if w["address"] == address)
@@ -36,6 +39,8 @@ def test_either_side_may_die_or_freeze_in_mid_transfer_and_come_back(cluster, wo
             with ThreadPoolExecutor() as pool:
                 answers = pool.map(http.complete, prompts)
                 eventually(receiving, 60, pause=0.02)
+                time.sleep(0.2)  # The first of the 250 chunks cross.
+                before = used_gpu_bytes(device)
                 services[role].signal_all(ending)
                 for prompt, choice in zip(prompts, answers, strict=True):
                     workers.verify(cluster.model, prompt, choice)
@@ -43,8 +48,8 @@ def test_either_side_may_die_or_freeze_in_mid_transfer_and_come_back(cluster, wo
             http.await_idle()
             services[role].signal_all(signal.SIGKILL)
             services[role].wait()
-            # Its pool is 256 MiB, which a peer's mapping would keep allocated.
-            eventually(lambda: device.type == "cpu" or used_gpu_bytes(device) < before - (256 << 20))  # noqa: B023
+            # A peer's mapping would keep its pool allocated. All else that it held is far less than this.
+            eventually(lambda: device.type == "cpu" or used_gpu_bytes(device) < before - (3 << 30))  # noqa: B023
             services[role] = cluster.restart(services[role])
     http.await_ready(3, pairs=2)
     transfers = http.status()["transfers"]
