@@ -48,7 +48,7 @@ class Rank(ABC):
             self._resources.callback(self.lane.close)
             if settings.route != "direct":
                 self.buffer = TransferBuffer(memory.device, settings.buffer_bytes)
-                self.ucx = Ucx(self.buffer.data, self.control.host, settings, self.loop, self._arrived)
+                self.ucx = Ucx(self.buffer.data, self.control.host, settings, self.loop, self._arrived, self._break)
                 self._resources.callback(self.ucx.close)
                 self.loop.sources.append(self.ucx)
             self.leader = self.control.dial(Address.parse(leader), self._from_leader) if leader else None

@@ -1,21 +1,19 @@
 """The one module that uses UCXX. The rank's loop drives its worker, outside the lock, since sends and receives copy."""
 
-import ctypes
 import os
 import re
+import time
 from collections import deque
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
-from transceiver import cuda, network
+from transceiver import cuda, network, ucp
 from transceiver.buffer import Slot
 from transceiver.copy.lane import Done
-from transceiver.errors import SetupError
-from transceiver.loop import Loop
-from transceiver.native import address_of
+from transceiver.errors import SetupError, TransferError
+from transceiver.loop import Loop, log
 from transceiver.spin import Probe
 from transceiver.transfer import Settings
 
@@ -29,6 +27,8 @@ DEFAULTS = {
     "UCX_WARN_UNUSED_ENV_VARS": "n",  # A host without a GPU has no use for the one above.
     "UCX_LOG_FILE": "stderr",
 }
+_CAUSES = "UCX_TLS, UCX_NET_DEVICES and the port range"
+_JAM_SECONDS, _DRAIN_SECONDS = 1.0, 0.2
 
 
 def set_defaults() -> None:
@@ -41,7 +41,7 @@ class Arrival(NamedTuple):
 
     tag: int
     size: int
-    probe: Any
+    message: Any
 
 
 class Endpoint:
@@ -49,31 +49,44 @@ class Endpoint:
     transport = ""
 
 
+class _Operation(NamedTuple):
+    request: ucp.Request
+    endpoint: Endpoint | None
+    done: Done
+
+
 class Ucx:
     """Sends from and receives into one registered buffer. Callbacks run under the rank's lock.
 
     No receive is posted before its message has arrived, so a peer that never sends pins nothing here. One that freezes
     in the middle of a message keeps that slot until its endpoint is closed.
+
+    UCX's shared-memory queues do not outlive a peer that stops while it uses them. If the peer's is full, its endpoint
+    never finishes closing. If it has left an entry of ours half written, nothing behind that is ever read. Either way
+    the worker is jammed: it has work that it cannot do, and only a new worker is rid of that.
     """
 
     def __init__(
-        self, buffer: torch.Tensor, host: str, settings: Settings, loop: Loop, arrived: Callable[[Arrival], None]
+        self,
+        buffer: torch.Tensor,
+        host: str,
+        settings: Settings,
+        loop: Loop,
+        arrived: Callable[[Arrival], None],
+        broken: Callable[[TransferError], None],
     ) -> None:
         set_defaults()
-        from ucxx._lib import arr, libucxx
+        from ucxx._lib import libucxx
 
-        self._ucp = ucp = ctypes.CDLL("libucp.so.0", os.RTLD_NOLOAD)
-        self._api, self._array, self._buffer = libucxx, arr.Array, buffer
-        self._loop, self._serial, self._arrived = loop, loop.serial, arrived
-        self._on_device = cuda.context(buffer.device)
+        self._api, self._buffer, self._on_device = libucxx, buffer, cuda.context(buffer.device)
+        self._loop, self._serial, self._arrived, self._broken = loop, loop.serial, arrived, broken
         self._required, options = settings.transport, network.ucx_options(host, settings.ports)
         with self._on_device:
             try:
                 self._context = libucxx.UCXContext(options, (libucxx.Feature.TAG, libucxx.Feature.WAKEUP))
-                self._worker = libucxx.UCXWorker(self._context)
+                self._open_worker()
             except libucxx.UCXError as error:
-                causes = "UCX_TLS, UCX_NET_DEVICES and the port range"
-                raise SetupError(f"UCX cannot start ({error}); check {causes}") from error
+                raise SetupError(f"UCX cannot start ({error}); check {_CAUSES}") from error
             found = network.transports((name for name, _ in resources(self._context)), buffer.device.type)
             if self._required and self._required not in found:
                 raise SetupError(
@@ -84,27 +97,29 @@ class Ucx:
                 raise SetupError(
                     "the pool is on a GPU but UCX has no CUDA transport; add cuda_copy,cuda_ipc to UCX_TLS"
                 )
-            self._registration = _Registration(ucp, self._context.handle, buffer)
-            self._worker.init_blocking_progress_mode()
-            self.address: bytes = self._worker.address.tobytes()
-        self._nowhere = arr.Array(bytearray(1))
+            self._registration = ucp.Registration(self._context.handle, buffer.data_ptr(), buffer.nbytes)
+        self._nowhere = torch.empty(1, dtype=torch.uint8, device="cpu")
         self._commands: deque[Callable[[], None]] = deque()
-        self._pending: list[tuple[Any, Done]] = []
+        self._pending: list[_Operation] = []
         self._unclaimed: list[Arrival] = []
-        self._progress = Probe(address_of(ucp.ucp_worker_progress), 0, self._worker.handle)
-        loop.watch(self._worker.epoll_file_descriptor, lambda: None)
+        self._endpoints: dict[Endpoint, Done] = {}
+        self._suspect_since: float | None = None
+        """From a link's end until the worker next has nothing to do: when it last got anything done."""
+        self._jammed = False
 
     def connect(self, address: bytes, done: Done) -> Endpoint:
+        """`done` is called again, with an error, if the worker is replaced."""
         endpoint = Endpoint()
 
         def create() -> None:
             remote = self._api.UCXAddress.create_from_buffer(address)
             endpoint.handle = self._worker.create_endpoint_from_worker_address(remote, True)
             device = self._buffer.device.type
-            endpoint.transport = ["other", *network.transports(_lanes(self._ucp, endpoint.handle.handle), device)][-1]
+            endpoint.transport = ["other", *network.transports(ucp.lanes(endpoint.handle.handle), device)][-1]
             network.require(self._required, endpoint.transport, device, "the peer")
 
-        self._submit(create, done)
+        self._endpoints[endpoint] = done
+        self._submit(create, endpoint, done)
         return endpoint
 
     def disconnect(self, endpoint: Endpoint) -> None:
@@ -113,69 +128,116 @@ class Ucx:
         def close() -> None:
             handle, endpoint.handle = endpoint.handle, None
             if handle is not None:
+                self._suspect_since = time.monotonic()
                 handle.close_blocking()
 
-        self._submit(close, lambda _: None)
+        self._endpoints.pop(endpoint, None)
+        self._submit(close)
 
     def send(self, endpoint: Endpoint, slot: Slot, tag: int, done: Done) -> None:
-        def post() -> Any:
+        def post() -> ucp.Request:
             if endpoint.handle is None:
                 raise ConnectionError("the UCX endpoint is closed")
-            return endpoint.handle.tag_send(self._wrap(slot), self._api.UCXXTag(tag))
+            return ucp.send(endpoint.handle.handle, slot.address, slot.size, tag)
 
-        self._submit(post, done)
+        self._submit(post, endpoint, done)
 
     def receive(self, endpoint: Endpoint, arrival: Arrival, slot: Slot, done: Done) -> None:
-        def post() -> Any:
+        def post() -> ucp.Request:
             if endpoint.handle is None:
                 self.discard(arrival)
                 raise ConnectionError("the UCX endpoint is closed")
             self._unclaimed.remove(arrival)
-            return self._worker.tag_recv_with_handle(self._wrap(slot), arrival.probe)
+            return ucp.receive(self._worker.handle, slot.address, slot.size, arrival.message)
 
-        self._submit(post, done)
+        self._submit(post, endpoint, done)
 
     def discard(self, arrival: Arrival) -> None:
-        self._submit(lambda: self._refuse(arrival), lambda _: None)
+        """A receive with no room ends the sender's request, and moves no bytes."""
+
+        def refuse() -> ucp.Request:
+            # This raises if the message has gone with an earlier worker.
+            self._unclaimed.remove(arrival)
+            self._suspect_since = time.monotonic()
+            return ucp.receive(self._worker.handle, self._nowhere.data_ptr(), 1, arrival.message)
+
+        self._submit(refuse)
 
     def poll(self) -> bool:
+        if self._jammed:
+            self._replace_worker()
+            return True
         busy = bool(self._commands)
         if busy:
             self._commands.popleft()()
         self._worker.progress()
-        return self._collect() or busy
+        busy = self._collect() or busy
+        if busy and self._suspect_since:
+            self._suspect_since = time.monotonic()
+        return busy
 
     def probe(self) -> Probe:
         return self._progress
 
     def arm(self) -> bool:
-        return not self._commands and self._worker.arm()
+        if self._commands:
+            return False
+        stranded = any(each.endpoint and each.endpoint.handle is None for each in self._pending)
+        if not stranded and self._worker.arm():
+            self._suspect_since = None
+            return True
+        # `poll` replaces it, since the loop still holds this worker's probe.
+        self._jammed = self._suspect_since is not None and time.monotonic() > self._suspect_since + _JAM_SECONDS
+        return False
 
     def close(self) -> None:
         """Call it once the loop has stopped."""
         with self._on_device:
-            while self._commands:
-                self.poll()
-            for arrival in list(self._unclaimed):
-                self._refuse(arrival)
-            self._pending.clear()
+            self._jammed = False
+            if self._worker:
+                self._close_worker(0)
             self._registration.release()
-            del self._worker, self._context
+            del self._context
 
-    def _refuse(self, arrival: Arrival) -> Any:
-        """A receive with no room ends the sender's request, and moves no bytes."""
-        self._unclaimed.remove(arrival)
-        return self._worker.tag_recv_with_handle(self._nowhere, arrival.probe)
+    def _open_worker(self) -> None:
+        self._worker: Any = self._api.UCXWorker(self._context)
+        self._worker.init_blocking_progress_mode()
+        self.address: bytes = self._worker.address.tobytes()
+        self._progress = ucp.progress(self._worker.handle)
+        self._loop.watch(self._worker.epoll_file_descriptor, lambda: None)
 
-    def _wrap(self, slot: Slot) -> Any:
-        if self._buffer.is_cuda:
-            # A slice of the tensor would serve, but is slow to describe itself.
-            interface = {"shape": (slot.size,), "typestr": "|u1", "data": (slot.address, False), "version": 2}
-            return self._array(SimpleNamespace(__cuda_array_interface__=interface))
-        start = slot.address - self._buffer.data_ptr()
-        return self._array(self._buffer.numpy()[start : start + slot.size])
+    def _close_worker(self, seconds: float) -> list[Done]:
+        """Operations get that long to end. Returns the callbacks of those that have not."""
+        for arrival in self._unclaimed:
+            self.discard(arrival)
+        deadline = time.monotonic() + seconds
+        while self._commands or (self._pending and time.monotonic() < deadline):
+            self.poll()
+        left, self._pending, self._unclaimed = self._pending, [], []
+        for operation in left:
+            operation.request.release()
+        self._worker = None
+        return [operation.done for operation in left]
 
-    def _submit(self, start: Callable[[], Any], done: Done) -> None:
+    def _replace_worker(self) -> None:
+        self._jammed = False
+        log.warning("a peer has stopped and jammed UCX's shared memory, so UCX is restarted")
+        error = TransferError("UCX was restarted, since another peer had jammed it; try again")
+        with self._loop.lock:
+            for broken in list(self._endpoints.values()):
+                self._serial(broken, error)
+        self._loop.forget(self._worker.epoll_file_descriptor)
+        for done in self._close_worker(_DRAIN_SECONDS):
+            self._serial(done, error)
+        try:
+            self._open_worker()
+        except self._api.UCXError as failure:
+            self._loop.sources.remove(self)
+            self._serial(self._broken, TransferError(f"UCX cannot restart ({failure}); check {_CAUSES}"))
+
+    def _submit(
+        self, start: Callable[[], ucp.Request | None], endpoint: Endpoint | None = None, done: Done = lambda _: None
+    ) -> None:
         def command() -> None:
             try:
                 request = start()
@@ -183,27 +245,21 @@ class Ucx:
                 return self._serial(done, error)
             if request is None:
                 return self._serial(done, None)
-            self._pending.append((request, done))
+            self._pending.append(_Operation(request, endpoint, done))
 
         self._commands.append(command)
         self._loop.wake()
 
     def _collect(self) -> bool:
         """Report arrivals and finished requests; say whether there were any."""
-        probe = self._worker.tag_probe(self._api.UCXXTag(0), self._api.UCXXTagMask(0), remove=True)
-        if probe.matched:
-            self._unclaimed.append(Arrival(probe.sender_tag.value, probe.length, probe))
+        if message := ucp.take_message(self._worker.handle):
+            self._unclaimed.append(Arrival(*message))
             self._serial(self._arrived, self._unclaimed[-1])
-        finished = [entry for entry in self._pending if entry[0].completed]
-        for request, done in finished:
-            self._pending.remove((request, done))
-            try:
-                request.check_error()
-            except Exception as error:
-                self._serial(done, error)
-            else:
-                self._serial(done, None)
-        return probe.matched or bool(finished)
+        finished = [operation for operation in self._pending if operation.request.ended()]
+        for operation in finished:
+            self._pending.remove(operation)
+            self._serial(operation.done, operation.request.release())
+        return bool(message or finished)
 
 
 def resources(context: Any = None) -> list[tuple[str, str]]:
@@ -217,33 +273,3 @@ def resources(context: Any = None) -> list[tuple[str, str]]:
         except libucxx.UCXError as error:
             raise SetupError(f"UCX cannot start ({error})") from error
     return [found for found in re.findall(r"resource \d+ .* (\w+)/(\S+)", context.info) if found[0] != "self"]
-
-
-def _lanes(ucp: ctypes.CDLL, endpoint: int) -> list[str]:
-    """The transports that UCX chose for an endpoint. UCXX's Python layer has no `ucp_ep_query`, so this calls it."""
-    names = (ctypes.c_char_p * 2 * 64)()
-    # ucp_ep_attr_t, in words: the mask, a name (4), two socket addresses (32), and the entries, their count and size.
-    attributes = (ctypes.c_uint64 * 41)(1 << 3, *[0] * 36, ctypes.addressof(names), len(names), ctypes.sizeof(names[0]))
-    if ctypes.c_int8(ucp.ucp_ep_query(ctypes.c_void_p(endpoint), attributes)).value:
-        return []
-    return [(transport or b"").decode() for transport, _ in names[: attributes[38]]]
-
-
-class _Registration:
-    """Holds the buffer in UCX's registration cache. UCXX's Python layer has no `ucp_mem_map`, so this calls it."""
-
-    class _Parameters(ctypes.Structure):
-        _fields_ = (("mask", ctypes.c_uint64), ("address", ctypes.c_void_p), ("length", ctypes.c_size_t))
-
-    def __init__(self, ucp: ctypes.CDLL, context: int, buffer: torch.Tensor) -> None:
-        self._ucp = ucp
-        self._context, self._handle, self._buffer = ctypes.c_void_p(context), ctypes.c_void_p(), buffer
-        # UCP reads only the fields in the mask: here the address (bit 0) and the length (bit 1).
-        parameters = self._Parameters(0b11, buffer.data_ptr(), buffer.nbytes)
-        if ctypes.c_int8(
-            self._ucp.ucp_mem_map(self._context, ctypes.byref(parameters), ctypes.byref(self._handle))
-        ).value:
-            raise SetupError("UCX cannot register the transfer buffer; raise `ulimit -l` or use a smaller buffer")
-
-    def release(self) -> None:
-        self._ucp.ucp_mem_unmap(self._context, self._handle)

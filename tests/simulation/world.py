@@ -195,7 +195,7 @@ class Operation:
 
 
 class Ucx:
-    def __init__(self, buffer, host, settings, loop, arrived):
+    def __init__(self, buffer, host, settings, loop, arrived, broken):
         self.node, self.world, self.arrived, self.unclaimed = loop.node, loop.node.world, arrived, []
         self.address = b"%d" % next(self.world.serial)
         self.world.workers[self.address] = self
@@ -227,7 +227,7 @@ class Ucx:
         self.world.later((self, peer), peer.node, arrive)
 
     def receive(self, endpoint, arrival, slot, done):
-        receive, send = Operation(self, endpoint, slot, done), arrival.probe
+        receive, send = Operation(self, endpoint, slot, done), arrival.message
         self.unclaimed.remove(arrival)
 
         def move():
@@ -245,7 +245,7 @@ class Ucx:
 
     def discard(self, arrival):
         self.unclaimed.remove(arrival)
-        arrival.probe.end()
+        arrival.message.end()
 
     def close(self):
         pass

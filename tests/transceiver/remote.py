@@ -2,6 +2,7 @@
 
 import os
 import random
+import resource
 import signal
 import time
 from dataclasses import dataclass
@@ -11,12 +12,12 @@ import torch
 from disagg.engine.processes import Children
 from tests.caches import Holder, hybrid, paged_memory, unsharded
 from tests.transceiver.rig import Rig, random_case
+from transceiver import ucp
 from transceiver.codec import Codec
 from transceiver.incoming import Incoming
 from transceiver.layout import Layout
 from transceiver.receiver import Receiver
 from transceiver.sender import Sender
-from transceiver.ucx import Ucx
 
 TOKENS = 4000
 
@@ -54,20 +55,35 @@ def sender(pipe, settings, device, ending, tls):
     held.write(unsharded(hybrid(), TOKENS), tables)
     offer = rank.offer("doomed", TOKENS, tables)
     offer.advance(tokens=TOKENS // 2)
-    wrap, sent = Ucx._wrap, []
+    send, sent = ucp.send, []
 
-    def stop_after_the_warm_up(ucx, slot):
-        sent.append(slot)
+    def stop_after_the_warm_up(*arguments):
+        sent.append(arguments)
         if len(sent) == 4:
             os.kill(os.getpid(), ending)
-        return wrap(ucx, slot)
+        return send(*arguments)
 
-    Ucx._wrap = stop_after_the_warm_up
+    ucp.send = stop_after_the_warm_up
     pipe.send(Up(rank.address))
     while not offer.readers or settings.route == "ucx":
         time.sleep(0.01)
     time.sleep(0.1)
     os.kill(os.getpid(), ending)
+
+
+def crashing_sender(pipe, settings):
+    """It faults while UCX copies its first chunk into the receiver's queue."""
+    os.environ.update(UCX_HANDLE_ERRORS="none", UCX_ERROR_SIGNALS="")
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    held = holder(torch.device("cpu"))
+    rank = Sender(held.memory, settings)
+    offer, send = rank.offer("doomed", TOKENS, held.reserve(TOKENS)), ucp.send
+    pipe.send(Up(rank.address))
+    while not offer.readers:
+        time.sleep(0.01)
+    ucp.send = lambda endpoint, address, size, tag: send(endpoint, 8, size, tag)
+    offer.advance(tokens=2)
+    signal.pause()
 
 
 def receiver(pipe, settings, device, ending, tls, address):

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -72,6 +73,45 @@ def test_a_sender_outlives_a_receiver_that_stops_mid_transfer(route, tls, ending
             all_fail(request.offers, TransferError)
             eventually(lambda: rig.idle() and not rig.senders[0]._sessions)
             rig.check(rig.start("next"))
+
+
+def outlives_a_jam(rig, rank, stop_a_peer):
+    """The rank has a healthy link too, which must work afterwards."""
+    rig.check(rig.start("before", 20))
+    address, descriptors = rank.ucx.address, psutil.Process().num_fds()
+    stop_a_peer()
+    eventually(lambda: rank.ucx.address != address and rig.idle() and not rig.receivers[0]._connections)
+    rig.check(rig.start("after", 20))
+    gc.collect()
+    assert psutil.Process().num_fds() < descriptors + 8, "a UCX worker has 10"
+
+
+@pytest.mark.gpu
+def test_a_sender_outlives_a_frozen_receiver_whose_shared_queue_is_full(device, monkeypatch):
+    # As on a GPU, even a small message holds its slot until the receiver has answered.
+    monkeypatch.setenv("UCX_RNDV_THRESH", "0")
+
+    def fill_the_queue():
+        (offer,) = rig.offer(rig.request("doomed"), seal=False).offers
+        with remote.start(remote.receiver, settings(rig, "ucx"), device, signal.SIGSTOP, {}, rig.address):
+            eventually(lambda: any(reader.advanced for reader in list(offer.readers.values())))
+            for tokens in range(1, remote.TOKENS):
+                if not offer.done:
+                    offer.advance(tokens=tokens)
+                    time.sleep(0.001)
+            all_fail([offer], PeerLost)
+
+    with Rig("ucx", device=device, **LARGE | {"buffer_bytes": 16 << 20, "liveness": 3}) as rig:
+        outlives_a_jam(rig, rig.senders[0], fill_the_queue)
+
+
+def test_a_receiver_outlives_a_sender_that_dies_while_it_writes_to_the_shared_queue():
+    def crash():
+        with remote.start(remote.crashing_sender, settings(rig, "ucx")) as peer:
+            all_fail(rig.receive(receive_from(rig, peer, "doomed")).incoming, PeerLost)
+
+    with Rig("ucx", **LARGE) as rig:
+        outlives_a_jam(rig, rig.receivers[0], crash)
 
 
 @links
