@@ -15,14 +15,15 @@ DEFAULT_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
 CHUNK_BYTES = {"cpu": 4 << 20, "cuda": 128 << 20}
 MIN_BYTES = 4 * ALIGN
 MAX_SLOTS = 256
+_SCRAP_BYTES = 1 << 20
 
 
 class Slot:
     """A part of the buffer, owned by one chunk until `release`."""
 
-    def __init__(self, buffer: "TransferBuffer", offset: int, size: int, units: int) -> None:
+    def __init__(self, buffer: "TransferBuffer", address: int, size: int, units: int) -> None:
         self._buffer, self._units = buffer, units
-        self.address, self.size = buffer.address + offset, size
+        self.address, self.size = address, size
 
     def release(self) -> None:
         units, self._units = self._units, 0
@@ -44,6 +45,7 @@ class TransferBuffer:
         self.chunk_bytes = min(self._units // 3 * self._unit, CHUNK_BYTES[device.type])
         self.data = _allocate(self._units * self._unit, device)
         self.address = self.data.data_ptr()
+        self._scrap = torch.zeros(min(self.chunk_bytes, _SCRAP_BYTES), dtype=torch.uint8, device=device)
         self._lent = 0
         """A bit for each unit."""
         self.peak_bytes = 0
@@ -58,6 +60,13 @@ class TransferBuffer:
         """The slot has that size, or `chunk_bytes` if that is less."""
         self._waiting.append((max(1, min(size, self.chunk_bytes)), granted))
         self._grant()
+
+    def scrap(self, size: int) -> Slot:
+        """Zeros to warm a link with, which lie outside the buffer.
+
+        UCX never closes the first mapping that it makes of a peer's GPU, so that should be of a small allocation.
+        """
+        return Slot(self, self._scrap.data_ptr(), min(size, self._scrap.nbytes), 0)
 
     def _give_back(self, units: int) -> None:
         self._lent &= ~units
@@ -82,7 +91,7 @@ class TransferBuffer:
             if not units & self._lent:
                 self._lent |= units
                 self.peak_bytes = max(self.peak_bytes, self.used_bytes)
-                return Slot(self, first * self._unit, size, units)
+                return Slot(self, self.address + first * self._unit, size, units)
             first = (units & self._lent).bit_length()
         return None
 

@@ -11,7 +11,7 @@ from transceiver.lease import Lease
 from transceiver.memory import Region
 from transceiver.sharing import Handle
 
-VERSION = 1
+VERSION = 2
 MAX_MESSAGE_BYTES, MAX_MESSAGE_ITEMS = 16 << 20, 1 << 19
 MAX_KEY_LENGTH, MAX_ID_BYTES, MAX_REASON_LENGTH = 256, 16, 2000
 MAX_NOTE_BYTES = 1 << 20
@@ -69,6 +69,8 @@ class Welcome:
     checksum: bool | None
     """Its `Settings.checksum`."""
     nonce: bytes = b""
+    buffer: Handle | None = None
+    """Its transfer buffer, if that can be mapped."""
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def rdma_ports() -> list[str]:
     return sorted(f"{port.parts[-3]}:{port.name}" for port in Path("/sys/class/infiniband").glob("*/ports/*"))
 
 
-def ucx_options(host: str, ports: range | None) -> dict[str, str]:
+def ucx_options(host: str, ports: range | None, device: str) -> dict[str, str]:
     """UCX's TCP transport listens on every interface unless it is told which. The user's own variables win."""
     options = {}
     if not is_wildcard(host):
@@ -52,6 +52,9 @@ def ucx_options(host: str, ports: range | None) -> dict[str, str]:
         options["TCP_AF_PRIO"] = "inet6,inet"
     if ports:
         options["TCP_PORT_RANGE"] = f"{ports[0]}-{ports[-1]}"
+    if device == "cuda":
+        # Its cache would keep every dead sender's buffer allocated. Each link holds its own mapping open instead.
+        options["CUDA_IPC_CACHE"] = "n"
     return {name: value for name, value in options.items() if f"UCX_{name}" not in os.environ}
 
 

@@ -1,6 +1,7 @@
 """One rank of the sending worker: it answers handshakes, keeps offers, and feeds the UCX route."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -51,6 +52,9 @@ class Sender(Rank):
                 self._export = m.Export(arenas, memory.placement.regions, self._leases.handle)
             except sharing.Unmappable as error:
                 self._unmappable = str(error)
+        self._buffer_handle: sharing.Handle | None = None
+        with suppress(sharing.Unmappable):
+            self._buffer_handle = sharing.export(self.buffer.data) if self.buffer else None
         self.loop.start()
 
     def offer(self, key: str, tokens: int, tables: GivenTables, replica: int = 0) -> Outgoing:
@@ -124,10 +128,11 @@ class Sender(Rank):
         if self.leader or len(self._addresses) == self.shard.layout.ranks:
             addresses = () if self.leader else tuple(address for _, address in sorted(self._addresses.items()))
             ucx = self.ucx.address if self.ucx else b""
-            shard, routes = self.shard, (self._export, self._unmappable, ucx, self.settings.checksum)
+            ours = self.shard.spec, self.shard.layout, self.shard.rank, addresses
+            routes = self._export, self._unmappable, ucx, self.settings.checksum
             while self._unwelcomed:
                 channel, nonce = self._unwelcomed.popitem()
-                channel.send(m.Welcome(shard.spec, shard.layout, shard.rank, addresses, *routes, nonce))
+                channel.send(m.Welcome(*ours, *routes, nonce, self._buffer_handle))
 
     def _serve(self, channel: Channel, session: Session, message: m.Message) -> None:
         match message:

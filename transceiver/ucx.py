@@ -80,7 +80,7 @@ class Ucx:
 
         self._api, self._buffer, self._on_device = libucxx, buffer, cuda.context(buffer.device)
         self._loop, self._serial, self._arrived, self._broken = loop, loop.serial, arrived, broken
-        self._required, options = settings.transport, network.ucx_options(host, settings.ports)
+        self._required, options = settings.transport, network.ucx_options(host, settings.ports, buffer.device.type)
         with self._on_device:
             try:
                 self._context = libucxx.UCXContext(options, (libucxx.Feature.TAG, libucxx.Feature.WAKEUP))

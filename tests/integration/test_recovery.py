@@ -6,16 +6,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 
 from tests.integration.cluster import events_of
-from tests.transceiver.rig import eventually
+from tests.transceiver.rig import eventually, free_gpu_bytes
 
 pytestmark = pytest.mark.cluster
-
-
-def used_gpu_bytes(device):
-    return -torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
 
 
 @pytest.mark.gpu
@@ -40,7 +35,7 @@ def test_either_side_may_die_or_freeze_in_mid_transfer_and_come_back(cluster, wo
                 answers = pool.map(http.complete, prompts)
                 eventually(receiving, 60, pause=0.02)
                 time.sleep(0.2)  # The first of the 250 chunks cross.
-                before = used_gpu_bytes(device)
+                before = free_gpu_bytes(device)
                 services[role].signal_all(ending)
                 for prompt, choice in zip(prompts, answers, strict=True):
                     workers.verify(cluster.model, prompt, choice)
@@ -49,7 +44,7 @@ def test_either_side_may_die_or_freeze_in_mid_transfer_and_come_back(cluster, wo
             services[role].signal_all(signal.SIGKILL)
             services[role].wait()
             # A peer's mapping would keep its pool allocated. All else that it held is far less than this.
-            eventually(lambda: device.type == "cpu" or used_gpu_bytes(device) < before - (3 << 30))  # noqa: B023
+            eventually(lambda: device.type == "cpu" or free_gpu_bytes(device) > before + (3 << 30))  # noqa: B023
             services[role] = cluster.restart(services[role])
     http.await_ready(3, pairs=2)
     transfers = http.status()["transfers"]

@@ -185,7 +185,7 @@ class Operation:
         endpoint.operations.append(self)
 
     def address(self):
-        assert self.slot._units, "a slot was given back while UCX was using it"
+        assert self.slot._units or self.slot.address not in self.ucx.buffer, "UCX is using a slot that was given back"
         return self.slot.address
 
     def end(self, error=None):
@@ -198,6 +198,7 @@ class Ucx:
     def __init__(self, buffer, host, settings, loop, arrived, broken):
         self.node, self.world, self.arrived, self.unclaimed = loop.node, loop.node.world, arrived, []
         self.address = b"%d" % next(self.world.serial)
+        self.buffer = range(buffer.data_ptr(), buffer.data_ptr() + buffer.nbytes)
         self.world.workers[self.address] = self
 
     def connect(self, address, done):

@@ -71,6 +71,17 @@ def sender(pipe, settings, device, ending, tls):
     os.kill(os.getpid(), ending)
 
 
+def lavish_sender(pipe, settings, device):
+    """Its pool has 500 MiB or more."""
+    held = Holder.make(hybrid(), Layout(), 0, TOKENS, random.Random(0), device, requests=1024)
+    rank, tables = Sender(held.memory, settings), held.reserve(TOKENS)
+    assert sum(arena.nbytes for arena in held.memory.arenas) >= 500 << 20
+    held.write(unsharded(hybrid(), TOKENS), tables)
+    rank.offer(str(os.getpid()), TOKENS, tables).seal(b"note of %d" % os.getpid())
+    pipe.send(Up(rank.address))
+    signal.pause()
+
+
 def crashing_sender(pipe, settings):
     """It faults while UCX copies its first chunk into the receiver's queue."""
     os.environ.update(UCX_HANDLE_ERRORS="none", UCX_ERROR_SIGNALS="")

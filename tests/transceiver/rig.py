@@ -33,6 +33,10 @@ def eventually(condition, seconds=20, pause=0.002):
         time.sleep(pause)
 
 
+def free_gpu_bytes(device):
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+
+
 def random_case(seed):
     """A rig's options."""
     rng = random.Random(seed)

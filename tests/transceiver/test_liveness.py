@@ -13,7 +13,7 @@ import pytest
 
 from tests.caches import unsharded
 from tests.transceiver import remote
-from tests.transceiver.rig import Request, Rig, eventually
+from tests.transceiver.rig import Request, Rig, eventually, free_gpu_bytes
 from tests.transceiver.test_failures import all_fail
 from transceiver import sharing
 from transceiver.errors import PeerLost, TimedOut, TransferError
@@ -73,6 +73,23 @@ def test_a_sender_outlives_a_receiver_that_stops_mid_transfer(route, tls, ending
             all_fail(request.offers, TransferError)
             eventually(lambda: rig.idle() and not rig.senders[0]._sessions)
             rig.check(rig.start("next"))
+
+
+@pytest.mark.gpu
+def test_a_dead_senders_pool_and_buffer_are_freed_on_the_gpu(route, device):
+    """Nothing else may use the GPU meanwhile. UCX treats its first peer apart, so there are two."""
+    if device.type != "cuda":
+        pytest.skip("needs a GPU")
+    with Rig("auto", device=device, **LARGE) as rig:
+        lavish, free = dataclasses.replace(settings(rig, route), buffer_bytes=512 << 20), free_gpu_bytes(device)
+        for _ in range(2):
+            with remote.start(remote.lavish_sender, lavish, device) as peer:
+                rig.check(request := rig.receive(receive_from(rig, peer, str(peer.processes["peer"].pid))))
+                assert {(each.route, each.transport) for each in request.incoming[0].receipt.flows} == {
+                    (route, "cuda_ipc")
+                }
+                assert free_gpu_bytes(device) < free - (500 << 20)
+            eventually(lambda: free_gpu_bytes(device) > free - (250 << 20), 10)
 
 
 def outlives_a_jam(rig, rank, stop_a_peer):

@@ -13,8 +13,6 @@ from transceiver.messages import Chunk, Message, OpenUcx, Sent, Warm
 from transceiver.outgoing import Outgoing
 from transceiver.ucx import Ucx
 
-_WARM_BYTES = 1 << 20
-
 
 @dataclass
 class _Stream:
@@ -51,7 +49,7 @@ class Packer:
         jobs.checks = request.checksum
         lane.prepare(jobs)
         self._endpoint = ucx.connect(request.address, self._check)
-        buffer.request(min(self._chunk_bytes, _WARM_BYTES), self._warm)
+        self._post(Warm(), buffer.scrap(self._chunk_bytes), lambda: None)
 
     def start(self, offer: Outgoing, have: int) -> Callable[[], None]:
         """Send what the receiver lacks. Call the result whenever the offer advances."""
@@ -108,9 +106,6 @@ class Packer:
         stream.offer.touch()
         if not stream.unsent and not stream.offer.done:
             self._send(Sent(stream.offer.key, stream.id))
-
-    def _warm(self, slot: Slot) -> None:
-        self._post(Warm(), slot, lambda: None)
 
     def _post(self, header: Message, slot: Slot, sent: Callable[[], None]) -> None:
         def done(error: Exception | None) -> None:

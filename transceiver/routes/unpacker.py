@@ -6,8 +6,10 @@ Bytes from the network never land in the pool, so a late or stalled message cann
 import secrets
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
+from transceiver import sharing
 from transceiver.buffer import Slot, TransferBuffer
 from transceiver.copy.checksum import Tally
 from transceiver.copy.jobs import ALIGN, Copy, Jobs, Span
@@ -50,6 +52,11 @@ class Unpacker:
         self._tag = self._first_tag = secrets.randbits(62)
         self._uses: deque[Use] = deque()
         self._arrivals: dict[int, Arrival] = {}
+        self._mapping: sharing.HostMapping | sharing.GpuMapping | None = None
+        if welcome.buffer:
+            # UCX maps the sender's buffer for each chunk, which is quick only while it is mapped already.
+            with suppress(sharing.Unmappable):
+                self._mapping = sharing.attach(welcome.buffer, buffer.data.device)
         # Nothing is sent through it. UCX joins it to the sender's, so closing it ends a receive that has stalled.
         self._endpoint = ucx.connect(welcome.ucx, partial(self._connected, lane, {checksum, welcome.checksum}))
 
@@ -73,6 +80,8 @@ class Unpacker:
         while self._arrivals:
             self._ucx.discard(self._arrivals.popitem()[1])
         self._ucx.disconnect(self._endpoint)
+        if self._mapping:
+            self._mapping.close()
 
     def on_warm(self) -> None:
         if self._tag + len(self._uses) != self._first_tag:
