@@ -37,6 +37,8 @@ class Pipe:
 def preload() -> None:
     """Start the process that children are forked from, so that PyTorch is imported once and not in each."""
     os.environ.setdefault("PYTHONSAFEPATH", "1")
+    # OpenMP's idle threads would spin, and two workers on the same cores would then slow each other several times over.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     multiprocessing.set_forkserver_preload(["disagg.engine.rank"])
     resource_tracker.ensure_running()
     # It inherits this mask, as do the children. A signal to the whole group then reaches only us, and we end them.
