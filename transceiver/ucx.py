@@ -28,7 +28,7 @@ DEFAULTS = {
     "UCX_LOG_FILE": "stderr",
 }
 _CAUSES = "UCX_TLS, UCX_NET_DEVICES and the port range"
-_JAM_SECONDS, _DRAIN_SECONDS = 1.0, 0.2
+_JAM_SECONDS, _JAM_TRIES, _DRAIN_SECONDS = 1.0, 20, 0.2
 
 
 def set_defaults() -> None:
@@ -47,6 +47,20 @@ class Arrival(NamedTuple):
 class Endpoint:
     handle: Any = None
     transport = ""
+
+
+class _Suspicion:
+    """That the worker is jammed. Time alone proves nothing, since the loop's own thread may have been held up."""
+
+    def __init__(self) -> None:
+        self._deadline, self._late_tries = time.monotonic() + _JAM_SECONDS, 0
+
+    @property
+    def proven(self) -> bool:
+        return self._late_tries >= _JAM_TRIES
+
+    def confirm(self) -> None:
+        self._late_tries += time.monotonic() > self._deadline
 
 
 class _Operation(NamedTuple):
@@ -103,9 +117,8 @@ class Ucx:
         self._pending: list[_Operation] = []
         self._unclaimed: list[Arrival] = []
         self._endpoints: dict[Endpoint, Done] = {}
-        self._suspect_since: float | None = None
-        """From a link's end until the worker next has nothing to do: when it last got anything done."""
-        self._jammed = False
+        self._suspicion: _Suspicion | None = None
+        """From a link's end until the worker next has nothing to do. Whatever it gets done starts this anew."""
 
     def connect(self, address: bytes, done: Done) -> Endpoint:
         """`done` is called again, with an error, if the worker is replaced."""
@@ -128,7 +141,7 @@ class Ucx:
         def close() -> None:
             handle, endpoint.handle = endpoint.handle, None
             if handle is not None:
-                self._suspect_since = time.monotonic()
+                self._suspicion = _Suspicion()
                 handle.close_blocking()
 
         self._endpoints.pop(endpoint, None)
@@ -158,13 +171,13 @@ class Ucx:
         def refuse() -> ucp.Request:
             # This raises if the message has gone with an earlier worker.
             self._unclaimed.remove(arrival)
-            self._suspect_since = time.monotonic()
+            self._suspicion = _Suspicion()
             return ucp.receive(self._worker.handle, self._nowhere.data_ptr(), 1, arrival.message)
 
         self._submit(refuse)
 
     def poll(self) -> bool:
-        if self._jammed:
+        if self._suspicion and self._suspicion.proven:
             self._replace_worker()
             return True
         busy = bool(self._commands)
@@ -172,8 +185,8 @@ class Ucx:
             self._commands.popleft()()
         self._worker.progress()
         busy = self._collect() or busy
-        if busy and self._suspect_since:
-            self._suspect_since = time.monotonic()
+        if busy and self._suspicion:
+            self._suspicion = _Suspicion()
         return busy
 
     def probe(self) -> Probe:
@@ -184,16 +197,16 @@ class Ucx:
             return False
         stranded = any(each.endpoint and each.endpoint.handle is None for each in self._pending)
         if not stranded and self._worker.arm():
-            self._suspect_since = None
+            self._suspicion = None
             return True
-        # `poll` replaces it, since the loop still holds this worker's probe.
-        self._jammed = self._suspect_since is not None and time.monotonic() > self._suspect_since + _JAM_SECONDS
+        if self._suspicion:
+            # Only `poll` acts on it, since the loop still holds this worker's probe.
+            self._suspicion.confirm()
         return False
 
     def close(self) -> None:
         """Call it once the loop has stopped."""
         with self._on_device:
-            self._jammed = False
             if self._worker:
                 self._close_worker(0)
             self._registration.release()
@@ -208,6 +221,7 @@ class Ucx:
 
     def _close_worker(self, seconds: float) -> list[Done]:
         """Operations get that long to end. Returns the callbacks of those that have not."""
+        self._suspicion = None
         for arrival in self._unclaimed:
             self.discard(arrival)
         deadline = time.monotonic() + seconds
@@ -220,7 +234,6 @@ class Ucx:
         return [operation.done for operation in left]
 
     def _replace_worker(self) -> None:
-        self._jammed = False
         log.warning("a peer has stopped and jammed UCX's shared memory, so UCX is restarted")
         error = TransferError("UCX was restarted, since another peer had jammed it; try again")
         with self._loop.lock:

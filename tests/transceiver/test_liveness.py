@@ -17,6 +17,7 @@ from tests.transceiver.rig import Request, Rig, eventually, free_gpu_bytes
 from tests.transceiver.test_failures import all_fail
 from transceiver import sharing
 from transceiver.errors import PeerLost, TimedOut, TransferError
+from transceiver.sender import Sender
 
 # No deadline could end a transfer within a test, so only the heartbeat can.
 PATIENT = {"source": "tp=1", "destination": "tp=1", "timeout": 1000, "lease": 1000, "liveness": 1.5}
@@ -129,6 +130,27 @@ def test_a_receiver_outlives_a_sender_that_dies_while_it_writes_to_the_shared_qu
 
     with Rig("ucx", **LARGE) as rig:
         outlives_a_jam(rig, rig.receivers[0], crash)
+
+
+def test_a_loop_that_was_held_up_does_not_take_an_unread_message_for_a_jam():
+    with Rig("ucx", **PATIENT) as rig:
+        request, ucx = rig.start(seal=False), rig.receivers[0].ucx
+        eventually(lambda: request.offers[0].readers and all(r.advanced for r in request.offers[0].readers.values()))
+        address, arm = ucx.address, ucx.arm
+
+        def held_up():
+            if ucx._suspicion:
+                ucx.arm = arm
+                request.offers[0].seal(b"note of a")
+                time.sleep(1.2)
+            return arm()
+
+        ucx.arm = held_up
+        _, (other,) = rig.worker(Sender, "tp=1", rig.settings)
+        rig.receivers[0].connect(other.address)
+        other.close()
+        rig.check(request)
+        assert ucx.address == address
 
 
 @links
