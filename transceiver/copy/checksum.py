@@ -12,7 +12,7 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba import uint64
+from numba import uint32, uint64
 
 from transceiver.native import compiled, pointer
 
@@ -48,12 +48,13 @@ def row_key(seed: int, unit: int, token: int) -> int:
 def of_bytes(address: int, offset: int, size: int, key: int) -> Any:
     """Of part of a row, which starts `offset` bytes into it."""
     head, total = min(-offset % 8, size), uint64(0)
-    pairs, first = pointer(address + head, numba.uint64), uint64(key + (offset + head) // 4 * STEP)
-    count = (size - head) // 8
+    pairs, low = pointer(address + head, numba.uint64), uint64(key + (offset + head) // 4 * STEP)
+    count, high = (size - head) // 8, low + uint64(STEP)
+    # In this form LLVM needs one multiplication for each vector of words.
     for index in range(count):
-        pair, low = pairs[index], first + uint64(index) * uint64(2 * STEP)
-        total += (pair & uint64(_WORD)) * (low & uint64(_WORD))
-        total += (pair >> uint64(32)) * (low + uint64(STEP) & uint64(_WORD))
+        pair = pairs[index]
+        total += uint64(uint32(pair)) * uint64(uint32(low)) + (pair >> uint64(32)) * uint64(uint32(high))
+        low, high = low + uint64(2 * STEP), high + uint64(2 * STEP)
     for odd in range(size - 8 * count):
         at = odd if odd < head else odd + 8 * count
         word, byte = divmod(offset + at, 4)
