@@ -146,18 +146,23 @@ def _convert(job: Ints, destination: int, source: int, size: int) -> None:
 
 
 @compiled(error_model="numpy")
-def _sum(job: Ints, task: Ints, position: int, address: int, size: int) -> Any:
-    """The checksum of the task's bytes from `position` on, which all belong to one unit."""
+def _sum(job: Ints, task: Ints, position: int, address: int, size: int, upcoming: int) -> Any:
+    """The checksum of the task's bytes from `position` on, which all belong to one unit.
+
+    They are in the processor's cache, so memory is free to fetch the `upcoming` run meanwhile. That may be any address.
+    """
     row_bytes, total = job[j.ROWS] * job[j.COLUMNS] * job[j.RUN], numba.uint64(0)
     row, offset = divmod(position, row_bytes)
     unit, token = divmod(row, task[j.TOKENS])
     turn, into = divmod(task[j.FIRST] + token, job[j.LENGTH])
     while size:
         count = min(size, row_bytes - offset)
+        for line in range(0, min(count, 16 * _PAGE), _LINE):
+            _prefetch(upcoming + line)
         key = checksum.row_key(job[j.SEED], unit, turn * job[j.PERIOD] + job[j.PHASE] + into)
         total += checksum.of_bytes(address, offset, count, key)
         turn, into = (turn + 1, 0) if into + 1 == job[j.LENGTH] else (turn, into + 1)
-        address, size, offset = address + count, size - count, 0
+        address, upcoming, size, offset = address + count, upcoming + count, size - count, 0
     return total
 
 
@@ -181,7 +186,8 @@ def _run(jobs: Ints, tasks: Ints, tables: NDArray[np.int32], packs: bool, unpack
                 else:
                     _move(destination, source, size, packs)
                 if checks:
-                    total += _sum(job, task, start, destination if packs else source, size * count)
+                    upcoming = queued[(copied + 1) % _AHEAD, 1]
+                    total += _sum(job, task, start, destination if packs else source, size * count, upcoming)
                 copied += 1
                 continue
             unit, within = divmod(position, unit_bytes)
