@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from transceiver.receiver import Receiver
     from transceiver.secret import Secret
     from transceiver.sender import Sender
+    from transceiver.settings import Settings
     from transceiver.tensors import register, zeros
-    from transceiver.transfer import Settings
 
 __all__ = [
     "CacheSpec", "Cancelled", "Component", "Corrupted", "Group", "Incoming", "Incompatible", "Layout", "LeaseLost",
@@ -43,5 +43,5 @@ if not TYPE_CHECKING:
         """PyTorch takes seconds to load, and describing or planning needs none of it."""
         if name not in __all__:
             raise AttributeError(f"module 'transceiver' has no attribute {name!r}")
-        module = "tensors" if name.islower() else "transfer" if name == "Settings" else name.lower()
+        module = "tensors" if name.islower() else name.lower()
         return getattr(import_module(f"transceiver.{module}"), name)

@@ -5,7 +5,7 @@ import re
 import socket
 from typing import NamedTuple
 
-from transceiver.errors import SetupError
+from transceiver.errors import SetupError, require_type
 
 _FORM = re.compile(
     r"(?:\[([0-9a-fA-F:.]{2,45})\]|([A-Za-z0-9][A-Za-z0-9_.-]{0,252})):([0-9]{1,5})(?:/([0-9a-f.]{1,200}))?"
@@ -19,9 +19,15 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Address":
+        if address := cls.readable(require_type("an address", text, str, "a rank's `address`, which is a str")):
+            return address
+        raise SetupError(f"cannot read the address {text[:80]!r}; write it like 10.0.0.5:9000 or [::1]:9000")
+
+    @classmethod
+    def readable(cls, text: str) -> "Address | None":
         match = _FORM.fullmatch(text.strip())
         if not match or int(match[3]) > 65535 or (match[1] and not _ip(match[1])):
-            raise SetupError(f"cannot read the address {text[:80]!r}; write it like 10.0.0.5:9000 or [::1]:9000")
+            return None
         return cls(match[1] or match[2], int(match[3]), match[4] or "")
 
     @property

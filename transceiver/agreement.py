@@ -8,7 +8,7 @@ from itertools import count
 from transceiver import messages as m
 from transceiver.errors import TransferError
 from transceiver.incoming import Incoming, Receipt
-from transceiver.transfer import Settings
+from transceiver.settings import Settings
 
 Send = Callable[[m.Message], None]
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-from transceiver.errors import SetupError, integer
+from transceiver.errors import SetupError, integer, items, require_type
 
 
 class Format(NamedTuple):
@@ -41,8 +41,9 @@ class Component:
     shape: tuple[int, ...]
 
     def __post_init__(self) -> None:
+        require_type("a component's name", self.name, str, "a str")
         normalise(self, "units", shape=int)
-        if self.dtype not in ITEM_BYTES:
+        if not isinstance(self.dtype, str) or self.dtype not in ITEM_BYTES:
             raise SetupError(f"{self.name} has the unknown dtype {self.dtype!r}; use one of {', '.join(ITEM_BYTES)}")
         if not 1 <= len(self.shape) <= 2 or min(self.units, *self.shape) < 1:
             raise SetupError(f"{self.name} needs at least one unit and one or two axes, each of size 1 or more")
@@ -71,6 +72,7 @@ class Group:
     """It travels only if both sides have it. Its layers may follow the model's last, as a draft model's do."""
 
     def __post_init__(self) -> None:
+        require_type("a group's name", self.name, str, "a str")
         normalise(self, "heads", "window", layers=int, components=Component)
         if type(self.per_token) is not bool or type(self.optional) is not bool:
             raise SetupError(f"per_token and optional of the {self.name} group must be True or False")
@@ -146,5 +148,7 @@ def normalise(instance: object, *numbers: str, **lists: type) -> None:
     for name in numbers:
         object.__setattr__(instance, name, integer(name, getattr(instance, name)))
     for name, kind in lists.items():
-        items = getattr(instance, name)
-        object.__setattr__(instance, name, tuple(integer(name, item) if kind is int else item for item in items))
+        remedy = f"a list of {kind.__name__}"
+        given = items(name, getattr(instance, name), remedy)
+        checked = (integer(name, each) if kind is int else require_type(name, each, kind, remedy) for each in given)
+        object.__setattr__(instance, name, tuple(checked))

@@ -18,7 +18,7 @@ from transceiver.address import Address, is_loopback, resolve
 from transceiver.errors import Incompatible, PeerLost, ProtocolError, SetupError
 from transceiver.loop import Loop, log
 from transceiver.messages import CODEC, MAX_MESSAGE_BYTES, Failure, Message, Refused
-from transceiver.transfer import Settings
+from transceiver.settings import Settings
 
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
 _CUT_OFF_BYTES = 4 * MAX_MESSAGE_BYTES

@@ -1,6 +1,7 @@
 """Every error that the transceiver raises on purpose. Each message is one line."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -47,6 +48,26 @@ class Corrupted(TransferError):
 def integer(name: str, value: Any) -> int:
     """Engines hold their numbers in NumPy's and PyTorch's types too, and those cannot be sent."""
     try:
-        return operator.index(value)
+        if not isinstance(value, bool):
+            return operator.index(value)
     except TypeError:
-        raise SetupError(f"{name} is of type {type(value).__name__}; give a whole number") from None
+        pass
+    raise _wrong_type(name, value, "a whole number")
+
+
+def require_type(name: str, value: Any, kind: Any, remedy: str) -> Any:
+    if not isinstance(value, kind):
+        raise _wrong_type(name, value, remedy)
+    return value
+
+
+def items(name: str, value: Any, remedy: str) -> tuple[Any, ...]:
+    """Text can be iterated too, but its letters are never what the caller means."""
+    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
+        raise _wrong_type(name, value, remedy)
+    return tuple(value)
+
+
+def _wrong_type(name: str, value: Any, remedy: str) -> SetupError:
+    """It does not show the value, which may be a secret."""
+    return SetupError(f"{name} is of type {type(value).__name__}; give {remedy}")

@@ -16,7 +16,8 @@ from transceiver.copy.lane import Lane
 from transceiver.errors import PeerLost, ProtocolError, SetupError, TransferError, integer
 from transceiver.memory import GivenTables, Tables
 from transceiver.routes.inflow import Inflow, Route
-from transceiver.transfer import Settings, Transfer
+from transceiver.settings import Settings
+from transceiver.transfer import Transfer
 
 
 class Source(Protocol):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from transceiver.cache import CacheSpec, Component, Group, normalise
-from transceiver.errors import SetupError
+from transceiver.errors import SetupError, require_type
 
 MAX_RANKS, MAX_CP_BLOCK = 1024, 1 << 16
 _EXAMPLE = "write it like tp=2,pp=2 or tp=2,layers=20+32"
@@ -127,6 +127,8 @@ class Shard:
     rank: int
 
     def __post_init__(self) -> None:
+        require_type("spec", self.spec, CacheSpec, "a CacheSpec")
+        require_type("layout", self.layout, Layout, "a Layout, such as Layout.parse('tp=2')")
         normalise(self, "rank")
         self.layout.check(self.spec)
         if not 0 <= self.rank < self.layout.ranks:

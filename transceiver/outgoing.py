@@ -9,7 +9,8 @@ from transceiver.errors import Cancelled, LeaseLost, SetupError, TransferError, 
 from transceiver.lease import Lease
 from transceiver.memory import Tables
 from transceiver.messages import MAX_NOTE_BYTES, Failure, Message, Offer, Ready, Revoked
-from transceiver.transfer import Settings, Transfer
+from transceiver.settings import Settings
+from transceiver.transfer import Transfer
 
 
 @dataclass

@@ -10,12 +10,13 @@ from transceiver.address import Address
 from transceiver.buffer import TransferBuffer
 from transceiver.control import Channel, Control
 from transceiver.copy.lane import open_lane
-from transceiver.errors import Cancelled, Incompatible, PeerLost, ProtocolError, SetupError, TransferError
+from transceiver.errors import Cancelled, Incompatible, PeerLost, ProtocolError, SetupError, TransferError, require_type
 from transceiver.handshake import compare
 from transceiver.loop import Loop
 from transceiver.memory import GivenTables, Memory, Tables
 from transceiver.messages import Join, Message, Refused
-from transceiver.transfer import Settings, Transfer, UsedKeys
+from transceiver.settings import Settings
+from transceiver.transfer import Transfer, UsedKeys
 from transceiver.ucx import Arrival, Ucx
 
 # How long the loop spins after an event. On the CPU it would take a core from the copies.
@@ -25,10 +26,14 @@ LINGER_SECONDS = {"cpu": 0.0, "cuda": 0.002}
 class Rank(ABC):
     """Every rank but rank 0 is given `leader`, the `address` of its worker's rank 0."""
 
-    def __init__(self, memory: Memory, settings: Settings, leader: str | None) -> None:
+    def __init__(self, memory: Memory, settings: Settings | None, leader: str | None) -> None:
+        require_type("memory", memory, Memory, "what `register` returns")
+        settings = Settings() if settings is None else require_type("settings", settings, Settings, "a Settings")
         self.memory, self.shard, self.settings = memory, memory.shard, settings
         if (leader is None) != (self.shard.rank == 0):
             raise SetupError("give `leader`, the address of rank 0, to every rank but rank 0")
+        if settings.transport == "cuda_ipc" and memory.device.type != "cuda":
+            raise SetupError("cuda_ipc is required, and the memory is not on a GPU; require another transport")
         self.facts = self.shard.spec.fields() | settings.identity
         self.keys = UsedKeys()
         self.closed = False
@@ -44,6 +49,8 @@ class Rank(ABC):
             self._resources.callback(self.control.close)
             self.loop.sources.append(self.control)
             self.address = str(self.control.address._replace(host=settings.advertise or self.control.host))
+            if settings.advertise and not Address.readable(self.address):
+                raise SetupError(f"cannot advertise {settings.advertise[:80]!r}; give a host alone, with no port")
             self.lane = open_lane(memory.device, self.loop)
             self._resources.callback(self.lane.close)
             if settings.route != "direct":

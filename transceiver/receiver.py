@@ -12,7 +12,7 @@ from transceiver.incoming import Incoming
 from transceiver.memory import Memory
 from transceiver.rank import Rank
 from transceiver.routes.unpacker import Unpacker
-from transceiver.transfer import Settings
+from transceiver.settings import Settings
 from transceiver.ucx import Arrival
 
 
@@ -22,7 +22,7 @@ class Receiver(Rank):
     def __init__(self, memory: Memory, settings: Settings | None = None, leader: str | None = None) -> None:
         self._connections: dict[str, Connection] = {}
         self._incoming: dict[str, Incoming] = {}
-        super().__init__(memory, settings or Settings(), leader)
+        super().__init__(memory, settings, leader)
         self._agreement: Leader | Follower = (
             Follower(self.leader.send, self.settings, self.keys.__contains__)
             if self.leader

@@ -12,14 +12,14 @@ import zmq
 from zmq.utils import z85
 
 from transceiver.address import Address, is_loopback
-from transceiver.errors import Incompatible, SetupError
+from transceiver.errors import Incompatible, SetupError, require_type
 
 MIN_LENGTH, MAX_SECRETS = 16, 2
 
 
 class Secret:
     def __init__(self, text: str) -> None:
-        if len(text) < MIN_LENGTH:
+        if len(require_type("a secret", text, str, "a str")) < MIN_LENGTH:
             raise SetupError(f"a secret of {len(text)} characters can be guessed; use {MIN_LENGTH} or more random ones")
         # Proofs and certificates are public, so each guess at the secret must cost something.
         self._key = hashlib.scrypt(text.encode(errors="surrogateescape"), salt=b"transceiver", n=1 << 14, r=8, p=1)

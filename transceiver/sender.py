@@ -19,7 +19,7 @@ from transceiver.outgoing import Outgoing
 from transceiver.plan import Piece, plan
 from transceiver.rank import Rank
 from transceiver.routes.packer import Packer
-from transceiver.transfer import Settings
+from transceiver.settings import Settings
 
 MAX_SESSIONS, MAX_WANTS = 4096, 16384
 
@@ -43,7 +43,7 @@ class Sender(Rank):
         self._sessions: dict[Channel, Session] = {}
         self._unwelcomed: dict[Channel, bytes] = {}
         self._leases = LeaseTable()
-        super().__init__(memory, settings or Settings(), leader)
+        super().__init__(memory, settings, leader)
         self._addresses = {self.shard.rank: self.address}
         self._export, self._unmappable = None, "the sender is held to the UCX route"
         if self.settings.route != "ucx":

@@ -2,70 +2,16 @@
 
 import asyncio
 import threading
-import time
 from collections import OrderedDict
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Self
 
-from transceiver.cache import DTYPES
 from transceiver.errors import Cancelled, SetupError, TimedOut, TransferError
 from transceiver.messages import MAX_KEY_LENGTH
-from transceiver.network import TRANSPORTS
-from transceiver.secret import MAX_SECRETS, Secret
+from transceiver.settings import Settings
 
-Route = Literal["auto", "ucx", "direct"]
 _REMEMBERED_KEYS = 65536
-
-
-@dataclass(frozen=True)
-class Settings:
-    route: Route = "auto"
-    buffer_bytes: int | None = None
-    """The transfer buffer's cap; by default it suits the device."""
-    timeout: float = 60.0
-    """A transfer fails after this many seconds without progress."""
-    lease: float = 60.0
-    """An offer that no receiver renews lapses this many seconds after its last progress."""
-    liveness: float = 5.0
-    """A dead or frozen peer is noticed within this many seconds."""
-    host: str = "127.0.0.1"
-    """Where to listen. Beyond loopback that needs a secret."""
-    advertise: str | None = None
-    """The host at which peers reach this rank, if it is not `host`."""
-    ports: range | None = None
-    secrets: tuple[Secret, ...] = ()
-    """Two ranks talk if they have one of these in common."""
-    transport: str | None = None
-    """Refuse a link that is slower than this one of `network.TRANSPORTS`."""
-    checksum: bool | None = None
-    """By default the UCX route has one wherever it crosses a network. Either side can force it, and both drop it."""
-    lossy: tuple[str, ...] = ()
-    """The conversions that may round what this rank receives, each named like `float32->bfloat16`."""
-    identity: dict[str, str] = field(default_factory=dict)
-    """Facts about the model that must be equal on both sides, such as a digest of its weights."""
-    changed: Callable[[], None] = lambda: None
-    """Called when an offer arrives or a transfer ends, on any thread. It must not block."""
-    broken: Callable[[TransferError], None] = lambda error: None
-    """Called, likewise, when another rank of this worker is lost. This rank then serves no more."""
-    clock: Callable[[], float] = time.monotonic
-
-    def __post_init__(self) -> None:
-        if self.route not in ("auto", "ucx", "direct"):
-            raise SetupError(f"there is no route {self.route!r}; use auto, ucx or direct")
-        for name in ("timeout", "lease", "liveness"):
-            if not getattr(self, name) > 0:
-                raise SetupError(f"a {name} of {getattr(self, name)} seconds is impossible; give a positive one")
-        if len(self.secrets) > MAX_SECRETS:
-            raise SetupError(f"there are {len(self.secrets)} secrets; give one, or two while they rotate")
-        if not all(type(each) is str for fact in self.identity.items() for each in fact):
-            raise SetupError("the names and values of `identity` must be of type str")
-        for name in self.lossy:
-            if not set(name.split("->")) <= DTYPES.keys() or name.count("->") != 1:
-                raise SetupError(f"there is no conversion {name!r}; give lossy a tuple like ('float32->bfloat16',)")
-        if self.transport not in (None, *TRANSPORTS):
-            raise SetupError(f"there is no transport {self.transport!r}; use {', '.join(TRANSPORTS)}")
 
 
 class Transfer:

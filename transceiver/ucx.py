@@ -14,8 +14,8 @@ from transceiver.buffer import Slot
 from transceiver.copy.lane import Done
 from transceiver.errors import SetupError, TransferError
 from transceiver.loop import Loop, log
+from transceiver.settings import Settings
 from transceiver.spin import Probe
-from transceiver.transfer import Settings
 
 # UCX reads these when it loads. The user's own values win.
 DEFAULTS = {

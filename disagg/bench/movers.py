@@ -18,7 +18,7 @@ from transceiver.incoming import Incoming
 from transceiver.layout import Shard
 from transceiver.receiver import Receiver
 from transceiver.sender import Sender
-from transceiver.transfer import Settings
+from transceiver.settings import Settings
 
 
 @dataclass(frozen=True)

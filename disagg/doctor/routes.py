@@ -21,7 +21,7 @@ from transceiver.codec import Codec
 from transceiver.layout import Layout, Shard
 from transceiver.receiver import Receiver
 from transceiver.sender import Sender
-from transceiver.transfer import Route, Settings
+from transceiver.settings import Route, Settings
 
 _TOKENS, _RUNS, _PATIENCE_SECONDS = 256, 3, 60
 _REMEDIES = {

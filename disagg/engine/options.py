@@ -6,7 +6,7 @@ from disagg.pool.pages import BLOCK_SIZE
 from transceiver.buffer import DEFAULT_BYTES, MIN_BYTES
 from transceiver.layout import Shard
 from transceiver.secret import Secret
-from transceiver.transfer import Route
+from transceiver.settings import Route
 
 POOL_SHARE = {"cpu": 0.25, "cuda": 0.7}
 """Of the memory that is free after the weights and a warm-up. The rest is for activations and transfer buffers."""

@@ -37,7 +37,7 @@ from transceiver.address import Address
 from transceiver.layout import Shard
 from transceiver.receiver import Receiver
 from transceiver.sender import Sender
-from transceiver.transfer import Settings
+from transceiver.settings import Settings
 
 _HEARTBEAT_SECONDS = 60
 """An idle rank 0 sends an empty step this often, so that the others' wait has a deadline."""

@@ -23,7 +23,7 @@ from transceiver.cache import ITEM_BYTES
 from transceiver.layout import Layout
 from transceiver.receiver import Receiver
 from transceiver.sender import Sender
-from transceiver.transfer import Settings
+from transceiver.settings import Settings
 
 
 def eventually(condition, seconds=20, pause=0.002):

@@ -128,7 +128,7 @@ def test_a_widening_happens_by_itself_and_a_rounding_only_by_name(route):
             rig.check_alone(rig.start())
     with Rig(route, wide, other=narrow, lossy=("float32->float16",)) as rig:
         all_fail(rig.start().incoming, Incompatible, r"lossy=\('float32->bfloat16',\)")
-    with pytest.raises(SetupError, match="no conversion"):
+    with pytest.raises(SetupError, match="lossy is of type str"):
         Settings(lossy="float32->bfloat16")
 
 
