@@ -19,7 +19,7 @@ from transceiver import Layout, TransceiverError
 from transceiver import messages as m
 from transceiver.copy.jobs import Mark
 from transceiver.lease import Lease
-from transceiver.memory import Region, View
+from transceiver.placement import Region, View
 from transceiver.plan import plan
 from transceiver.sharing import Handle, HostHandle
 

@@ -1,6 +1,6 @@
 """Moves a request's cache between two layouts. It knows no model. `docs/library.md` describes the names below.
 
-Read it in this order: `cache` (what is held), `layout` (who holds it), `plan` (who sends it), `memory` (where it
+Read it in this order: `cache` (what is held), `layout` (who holds it), `plan` (who sends it), `placement` (where it
 lies), `copy` (the kernels), `buffer`, `routes`, and last `sender` and `receiver`.
 """
 

@@ -11,10 +11,12 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from transceiver import messages as m
+from transceiver.claims import Claim
 from transceiver.copy.jobs import Copy, Mark, Span
 from transceiver.copy.lane import Lane
 from transceiver.errors import PeerLost, ProtocolError, SetupError, TransferError, integer
-from transceiver.memory import GivenTables, Tables
+from transceiver.memory import Memory
+from transceiver.placement import GivenTables, Tables
 from transceiver.routes.inflow import Inflow, Route
 from transceiver.settings import Settings
 from transceiver.transfer import Transfer
@@ -47,6 +49,7 @@ class Incoming(Transfer):
         *,
         tokens: int,
         rank: int,
+        memory: Memory,
         check: Callable[[GivenTables, int, int], Tables],
         lane: Lane,
         soon: Callable[[Callable[[], None]], None],
@@ -67,6 +70,8 @@ class Incoming(Transfer):
         self.flows: dict[Source, Inflow | None] = {}
         self._rank, self._check, self._lane, self._report, self._on_end = rank, check, lane, report, ended
         self._soon, self._broken, self._replica = soon, broken, 0
+        self._memory = memory
+        self._claim: Claim | None = None
         self._sources: Sequence[Source] | None = None
         self._have: int | None = None
         self._wanted = self._landed = self._appealed = self._decided = False
@@ -88,6 +93,9 @@ class Incoming(Transfer):
         with self._lock:
             if self._have is not None:
                 raise SetupError(f"transfer {self.key!r} is already receiving")
+            if self._decided:
+                return
+            self._claim = self._memory.claim_to_write(checked, self.tokens, have)
             self.tables, self._have, self._replica = checked, have, replica
             # Work that the caller has queued on these blocks, such as clearing them, must not overtake the copies.
             self._lane.follow_caller()
@@ -156,6 +164,7 @@ class Incoming(Transfer):
         self.touch()
         if self._decided:
             if not self._copies and not self.done:
+                self._memory.release(self._claim)
                 self._announce_end()
                 self._on_end(self)
         elif self._have is not None and not self._landed and self.offered:

@@ -8,7 +8,7 @@ from transceiver.codec import Codec
 from transceiver.copy.jobs import Mark
 from transceiver.layout import Layout
 from transceiver.lease import Lease
-from transceiver.memory import Region
+from transceiver.placement import Region
 from transceiver.sharing import Handle
 
 VERSION = 2

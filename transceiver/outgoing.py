@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from threading import RLock
 
+from transceiver.claims import Claim
 from transceiver.copy.jobs import Mark
 from transceiver.errors import Cancelled, LeaseLost, SetupError, TransferError, integer
 from transceiver.lease import Lease
-from transceiver.memory import Tables
+from transceiver.memory import Memory
 from transceiver.messages import MAX_NOTE_BYTES, Failure, Message, Offer, Ready, Revoked
+from transceiver.placement import Tables
 from transceiver.settings import Settings
 from transceiver.transfer import Transfer
 
@@ -32,6 +34,7 @@ class Outgoing(Transfer):
         *,
         whole: Mark,
         replica: int,
+        memory: Memory,
         tables: Tables,
         lease: Lease,
         when_written: Callable[[Callable[[], None]], None],
@@ -43,6 +46,8 @@ class Outgoing(Transfer):
         self.id: bytes | None = None
         self.readers: dict[object, Reader] = {}
         self._note: bytes | None = None
+        self._memory = memory
+        self._claim: Claim | None = None
         self._when_written, self._on_end = when_written, ended
 
     def advance(self, tokens: int = 0, layers: int = 0) -> None:
@@ -53,7 +58,9 @@ class Outgoing(Transfer):
         tokens, layers = integer("tokens", tokens), integer("layers", layers)
         if not (0 <= tokens <= self.whole.tokens and 0 <= layers < self.whole.layers):
             raise SetupError(f"transfer {self.key!r} has {self.whole.tokens} tokens and {self.whole.layers - 1} layers")
-        self._when_written(lambda: self._reach(Mark(tokens, layers), None))
+        if not self.done:
+            self._memory.check_in_place()
+            self._when_written(lambda: self._reach(Mark(tokens, layers), None))
 
     def seal(self, note: bytes = b"") -> None:
         """Let everything go, and allow the commit. Rank 0's note reaches the receiver's rank 0."""
@@ -61,6 +68,12 @@ class Outgoing(Transfer):
             raise SetupError(f"the note is of type {type(note).__name__}; give bytes")
         if len(note) > MAX_NOTE_BYTES:
             raise SetupError(f"a note of {len(note)} bytes is too long; use at most {MAX_NOTE_BYTES}")
+        if self.done:
+            return
+        self._memory.check_in_place()
+        with self._lock:
+            if not self._claim and not self.done:
+                self._claim = self._memory.claim_to_read(self.tables, self.whole.tokens)
         self._when_written(lambda: self._reach(self.whole, note))
 
     # The rest is for the transceiver itself, under the lock.
@@ -85,6 +98,7 @@ class Outgoing(Transfer):
             return
         self.error = error
         self._on_end(self)
+        self._memory.release(self._claim)
         if error and self.id is not None:
             seen = error if isinstance(error, Cancelled) else LeaseLost(f"the sender gave up: {error}")
             for reader in self.readers.values():

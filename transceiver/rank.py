@@ -13,8 +13,9 @@ from transceiver.copy.lane import open_lane
 from transceiver.errors import Cancelled, Incompatible, PeerLost, ProtocolError, SetupError, TransferError, require_type
 from transceiver.handshake import compare
 from transceiver.loop import Loop
-from transceiver.memory import GivenTables, Memory, Tables
+from transceiver.memory import Memory
 from transceiver.messages import Join, Message, Refused
+from transceiver.placement import GivenTables, Tables
 from transceiver.settings import Settings
 from transceiver.transfer import Transfer, UsedKeys
 from transceiver.ucx import Arrival, Ucx
@@ -28,6 +29,7 @@ class Rank(ABC):
 
     def __init__(self, memory: Memory, settings: Settings | None, leader: str | None) -> None:
         require_type("memory", memory, Memory, "what `register` returns")
+        memory.check_in_place()
         settings = Settings() if settings is None else require_type("settings", settings, Settings, "a Settings")
         self.memory, self.shard, self.settings = memory, memory.shard, settings
         if (leader is None) != (self.shard.rank == 0):
@@ -51,7 +53,7 @@ class Rank(ABC):
             self.address = str(self.control.address._replace(host=settings.advertise or self.control.host))
             if settings.advertise and not Address.readable(self.address):
                 raise SetupError(f"cannot advertise {settings.advertise[:80]!r}; give a host alone, with no port")
-            self.lane = open_lane(memory.device, self.loop)
+            self.lane = open_lane(memory.device, self.loop, memory.check_in_place)
             self._resources.callback(self.lane.close)
             if settings.route != "direct":
                 self.buffer = TransferBuffer(memory.device, settings.buffer_bytes)
@@ -82,6 +84,7 @@ class Rank(ABC):
 
     def _tables(self, tables: GivenTables, tokens: int, replica: int) -> Tables:
         """A rank of another replica holds nothing of the request."""
+        self.memory.check_in_place()
         if not 0 <= replica < self.shard.layout.attention_dp:
             raise SetupError(f"{self.shard.layout} has no replica {replica}")
         return self.memory.placement.tables(tables, tokens) if replica == self.shard.replica else ()

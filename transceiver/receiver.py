@@ -56,6 +56,7 @@ class Receiver(Rank):
                 self.loop.lock,
                 tokens=tokens,
                 rank=self.shard.rank,
+                memory=self.memory,
                 check=self._tables,
                 lane=self.lane,
                 soon=self.loop.soon,

@@ -14,8 +14,9 @@ from transceiver.errors import Cancelled, Incompatible, ProtocolError, SetupErro
 from transceiver.handshake import compare, travelling
 from transceiver.layout import Shard
 from transceiver.lease import LeaseTable
-from transceiver.memory import GivenTables, Memory
+from transceiver.memory import Memory
 from transceiver.outgoing import Outgoing
+from transceiver.placement import GivenTables
 from transceiver.plan import Piece, plan
 from transceiver.rank import Rank
 from transceiver.routes.packer import Packer
@@ -63,6 +64,7 @@ class Sender(Rank):
         if tokens < 1:
             raise SetupError("an offer needs at least one token")
         checked = self._tables(tables, tokens, replica)
+        self.memory.check_distinct(checked, tokens)
         with self.loop.lock:
             self._check_open()
             self.keys.claim(key)
@@ -72,6 +74,7 @@ class Sender(Rank):
                 self.loop.lock,
                 whole=Mark(tokens, self.shard.spec.layers + 1),
                 replica=replica,
+                memory=self.memory,
                 tables=checked,
                 lease=self._leases.grant(),
                 when_written=self.lane.after_caller,
@@ -194,6 +197,12 @@ class Sender(Rank):
 
     def _tick(self) -> None:
         super()._tick()
+        try:
+            self.memory.check_in_place()
+        except SetupError as error:
+            # On the direct route a receiver would go on reading the old memory.
+            for offer in list(self._offers.values()):
+                offer.fail(TransferError(str(error)))
         lapsed = self.settings.clock() - max(self.settings.lease, self.settings.timeout)
         for channel, session in list(self._sessions.items()):
             session.wants = {key: want for key, want in session.wants.items() if want[1] > lapsed}

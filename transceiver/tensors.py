@@ -1,6 +1,7 @@
 """Describes an engine's own tensors as memory. Nothing is copied, and they may have any strides."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from math import prod
 
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor
 
 from transceiver import sharing
 from transceiver.cache import Component, Group
-from transceiver.errors import SetupError
+from transceiver.errors import SetupError, items, require_type
 from transceiver.layout import Shard
-from transceiver.memory import Memory, Region, View
+from transceiver.memory import Memory
+from transceiver.placement import Region, View, check_names
 
 Tensors = Mapping[str, Mapping[str, Iterable[Tensor]]]
 """By group and then by component, a tensor for each of the group's layers on this rank."""
@@ -24,30 +26,37 @@ def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str =
 
 def register(shard: Shard, tensors: Tensors) -> Memory:
     """Each tensor is a view as [block, token, unit, *shape], or for a state as [slot, unit, *shape]."""
-    arenas: dict[int, Tensor] = {}
-    _check_names("groups", tensors, [group.name for group in shard.spec.groups])
-    regions = [_region(shard, group, tensors.get(group.name, {}), arenas) for group in shard.spec.groups]
-    return Memory(shard, list(arenas.values()) or [zeros([16], torch.uint8)], regions)
+    require_type("shard", shard, Shard, "a Shard")
+    require_type("tensors", tensors, Mapping, "a dict like {group: {component: tensors}}")
+    check_names("groups", tensors, [group.name for group in shard.spec.groups])
+    found = _Found()
+    regions = [_region(shard, group, tensors.get(group.name, {}), found) for group in shard.spec.groups]
+    arenas = list(found.arenas.values()) or [zeros([16], torch.uint8)]
+    return Memory(shard, arenas, regions, list(found.owners.values()))
 
 
-def _check_names(what: str, given: Iterable[str], known: Sequence[str]) -> None:
-    for name in given:
-        if name not in known:
-            raise SetupError(f"{name!r} is none of this cache's {what}, which are {', '.join(known)}")
+@dataclass
+class _Found:
+    arenas: dict[tuple[int, int], Tensor] = field(default_factory=dict)
+    """A flat tensor over each storage, by its address and size."""
+    owners: dict[int, Tensor] = field(default_factory=dict)
+    """The tensors that the given views were cut from, by identity."""
 
 
-def _region(shard: Shard, group: Group, given: Mapping[str, Iterable[Tensor]], arenas: dict[int, Tensor]) -> Region:
-    _check_names(f"{group.name} components", given, [each.name for each in group.components])
+def _region(shard: Shard, group: Group, given: Mapping[str, Iterable[Tensor]], found: _Found) -> Region:
+    require_type(f"the entry for {group.name}", given, Mapping, "a dict like {component: tensors}")
+    check_names(f"{group.name} components", given, [each.name for each in group.components])
     layers, columns, sizes = len(shard.layers_of(group)), [], set()
     for component in group.components:
-        name, tensors = f"{group.name}.{component.name}", list(given.get(component.name, ()))
+        name = f"{group.name}.{component.name}"
+        tensors = items(name, given.get(component.name, ()), "a tensor for each layer")
         if len(tensors) != layers:
             raise SetupError(
                 f"{name} has {len(tensors)} tensors; give one for each of its {layers} layers on this rank"
             )
         checked = [_blocks(name, tensor, group, component, len(shard.units(group, component))) for tensor in tensors]
         sizes |= {tensor.shape[:2] for tensor in checked}
-        columns.append([_view(tensor, arenas) for tensor in checked])
+        columns.append([_view(tensor, found) for tensor in checked])
     if len(sizes) > 1:
         raise SetupError(f"the {group.name} tensors share a block table, so give them all the same blocks and tokens")
     pages, block_size = sizes.pop() if sizes else (1, 1)
@@ -56,6 +65,7 @@ def _region(shard: Shard, group: Group, given: Mapping[str, Iterable[Tensor]], a
 
 def _blocks(name: str, tensor: Tensor, group: Group, component: Component, units: int) -> Tensor:
     """With a state's slot as a block of one token."""
+    require_type(f"a layer of {name}", tensor, Tensor, "a torch.Tensor")
     lead, inner = ["block", "token"] if group.per_token else ["slot"], [units, *component.shape]
     if list(tensor.shape[len(lead) :]) != inner or not tensor.numel():
         wanted = ", ".join(map(str, [*lead, *inner]))
@@ -67,12 +77,14 @@ def _blocks(name: str, tensor: Tensor, group: Group, component: Component, units
     return tensor if group.per_token else tensor[:, None]
 
 
-def _view(tensor: Tensor, arenas: dict[int, Tensor]) -> View:
+def _view(tensor: Tensor, found: _Found) -> View:
     storage, size = tensor.untyped_storage(), tensor.element_size()
-    if storage.data_ptr() not in arenas:
-        arenas[storage.data_ptr()] = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+    if (key := (storage.data_ptr(), storage.nbytes())) not in found.arenas:
+        found.arenas[key] = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+    owner = tensor if tensor._base is None else tensor._base
+    found.owners[id(owner)] = owner
     page, token, unit, *inner = (
         stride * size * (n > 1) for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
     )
-    arena = list(arenas).index(storage.data_ptr())
+    arena = list(found.arenas).index(key)
     return View(arena, int(tensor.storage_offset()) * size, page, 0, (unit, token, *inner))

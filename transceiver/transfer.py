@@ -1,12 +1,11 @@
 """What the two ends of a transfer have in common: a key, a deadline, and one outcome."""
 
-import asyncio
 import threading
 from collections import OrderedDict
-from collections.abc import Generator
 from concurrent.futures import Future
 from typing import Self
 
+from transceiver.awaiting import Awaitable
 from transceiver.errors import Cancelled, SetupError, TimedOut, TransferError
 from transceiver.messages import MAX_KEY_LENGTH
 from transceiver.settings import Settings
@@ -14,8 +13,9 @@ from transceiver.settings import Settings
 _REMEMBERED_KEYS = 65536
 
 
-class Transfer:
+class Transfer(Awaitable):
     def __init__(self, key: str, settings: Settings, lock: threading.RLock) -> None:
+        super().__init__()
         self.key = key
         self.error: TransferError | None = None
         self.ended_at = 0.0
@@ -32,18 +32,6 @@ class Transfer:
     def wait(self) -> None:
         """Return once committed, or raise why not. The transfer's deadline bounds the wait."""
         self._ended.wait()
-        if self.error:
-            raise self.error
-
-    def __await__(self) -> Generator[object, None, None]:
-        """As `wait`. Cancelling the task that awaits does not cancel the transfer."""
-        waiter = Future[None]()
-        with self._lock:
-            if self.done:
-                waiter.set_result(None)
-            else:
-                self._waiters.append(waiter)
-        yield from asyncio.wrap_future(waiter).__await__()
         if self.error:
             raise self.error
 
@@ -85,6 +73,15 @@ class Transfer:
     def expire(self) -> None:
         if self._settings.clock() > self._deadline:
             self.time_out(TimedOut(f"transfer {self.key!r} made no progress for {self.patience:g} s"))
+
+    def _ending(self) -> Future[None]:
+        waiter = Future[None]()
+        with self._lock:
+            if self.done:
+                waiter.set_result(None)
+            else:
+                self._waiters.append(waiter)
+        return waiter
 
     def _announce_end(self) -> None:
         self.ended_at = self._settings.clock()

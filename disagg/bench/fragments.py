@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from transceiver.copy.jobs import Ints
-from transceiver.memory import Placement, Tables
+from transceiver.placement import Placement, Tables
 from transceiver.plan import Piece
 
 Side = tuple[Placement, Tables]

@@ -15,7 +15,7 @@ from disagg.errors import DisaggError
 from disagg.pool.pages import BLOCK_SIZE, Paging
 from transceiver import ucx
 from transceiver.layout import Shard
-from transceiver.memory import Placement
+from transceiver.placement import Placement
 from transceiver.plan import plan
 
 THREADS = (0, 4)

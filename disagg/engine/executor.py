@@ -12,8 +12,8 @@ from disagg.engine.runner import Runner
 from disagg.pool.batch import Row
 from disagg.pool.store import Store
 from transceiver.incoming import Incoming
-from transceiver.memory import Tables
 from transceiver.outgoing import Outgoing
+from transceiver.placement import Tables
 from transceiver.receiver import Receiver
 from transceiver.sender import Sender
 

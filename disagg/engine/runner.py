@@ -12,7 +12,7 @@ from disagg.models.decoder import Decoder
 from disagg.models.parallel import Parallel
 from disagg.pool.batch import Batch, Row, Shape, indexes, padding_row
 from disagg.pool.pool import Pool
-from transceiver.memory import Tables
+from transceiver.placement import Tables
 
 _SHORTEST_GRAPH = 256
 

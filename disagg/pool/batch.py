@@ -11,7 +11,7 @@ from torch import Tensor
 from disagg.pool.pages import Paging
 from disagg.pool.pool import Pool
 from transceiver.cache import Group
-from transceiver.memory import Tables
+from transceiver.placement import Tables
 
 
 class Row(NamedTuple):

@@ -7,7 +7,7 @@ from math import gcd, prod
 from transceiver.cache import Group
 from transceiver.copy.jobs import ALIGN
 from transceiver.layout import Shard
-from transceiver.memory import Region, View
+from transceiver.placement import Region, View
 
 BLOCK_SIZE = 16
 _MAX_ROW = 4096

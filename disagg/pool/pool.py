@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 from disagg.errors import DisaggError
 from disagg.pool.pages import Paging
 from transceiver import sharing
-from transceiver.memory import Memory, Tables
+from transceiver.memory import Memory
+from transceiver.placement import Tables
 
 Pages = NDArray[np.int32]
 

@@ -153,7 +153,7 @@ class Control:
 class Lane:
     """A copy happens in two halves, so that anything else may happen in its middle."""
 
-    def __init__(self, device, loop):
+    def __init__(self, device, loop, check_memory):
         self._later = partial(loop.node.world.later, self, loop.node)
         self.after_caller, self.after_copies = partial(loop.node.world.later, (self, "caller"), loop.node), self._later
 

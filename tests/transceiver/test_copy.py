@@ -35,7 +35,7 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(scope="module")
 def run(device):
     loop, finished = Loop(lambda: None, 0.001, cuda.context(device)), queue.Queue()
-    lane = open_lane(device, loop)
+    lane = open_lane(device, loop, lambda: None)
     loop.start()
 
     def run(copy):

@@ -74,7 +74,7 @@ def test_only_memory_that_can_be_mapped_goes_directly_and_transfers_can_be_await
         incoming, unwanted = (receiver.expect(sender.address, key, 5) for key in "ab")
         incoming.receive([range(4, 9)])
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(incoming, 0.05)
+            await asyncio.wait_for(asyncio.shield(incoming), 0.05)
         offers[0].seal(b"note")
         unwanted.cancel()
         outcomes = await asyncio.gather(incoming, offers[0], incoming, unwanted, return_exceptions=True)

@@ -17,6 +17,7 @@ from transceiver.copy import kernel, launch
 from transceiver.copy.checksum import Tally
 from transceiver.copy.jobs import Copy, Ints, Jobs
 from transceiver.copy.lane import Done
+from transceiver.errors import TransceiverError
 from transceiver.loop import Loop
 from transceiver.spin import Probe
 
@@ -30,8 +31,9 @@ class _Running(NamedTuple):
 
 
 class GpuLane:
-    def __init__(self, device: torch.device, loop: Loop) -> None:
+    def __init__(self, device: torch.device, loop: Loop, check_memory: Callable[[], None]) -> None:
         self._device, self._loop, self._context = device, loop, cuda.context(device)
+        self._check_memory = check_memory
         # High priority lets a copy start between the blocks of the model's kernels.
         self._stream = torch.cuda.Stream(device, priority=-1)
         self._current_stream = triton.runtime.driver.active.get_current_stream
@@ -64,6 +66,7 @@ class GpuLane:
         if copy.tally:
             total, done = self._tallied(copy.tally, done)
         try:
+            self._check_memory()
             while (status := launch.start(self._queue, self._prepared[copy.jobs][0], copy.cut(), event, total)) < 0:
                 self._resize_scratch(-2 * status)
             cuda.check(status, "the launch")
@@ -143,9 +146,17 @@ class GpuLane:
             while self._running and (status := driver.cuEventQuery(self._running[0].event)[0]) != _NOT_READY:
                 event, done, error = self._running.popleft()
                 self._spare_events.append(event)
-                self._loop.serial(done, cuda.CudaError(f"the copy failed with {status.name}") if status else error)
+                self._loop.serial(done, error or self._outcome(status))
                 reaped = True
             return reaped
+
+    def _outcome(self, status: int) -> Exception | None:
+        try:
+            cuda.check(status, "the copy")
+            self._check_memory()
+        except TransceiverError as error:
+            return error
+        return None
 
     def _track(self, running: _Running) -> None:
         self._running.append(running)

@@ -14,10 +14,11 @@ _SPLIT_BYTES = 8 << 20
 
 
 class HostLane:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, check_memory: Callable[[], None]) -> None:
         # Compiling takes many seconds. In a handshake, offers would go unrenewed for that long.
         cpu.load()
         self._serial = loop.serial
+        self._check_memory = check_memory
         self._thread = ThreadPoolExecutor(1, "transceiver-copy")
         self._helpers = ThreadPoolExecutor(THREADS, "transceiver-helper")
 
@@ -27,9 +28,11 @@ class HostLane:
     def copy(self, copy: Copy, done: Done) -> None:
         def work() -> None:
             try:
+                self._check_memory()
                 for value in self._run(copy):
                     if copy.tally:
                         copy.tally.add(value)
+                self._check_memory()
             except Exception as error:
                 return self._serial(done, error)
             self._serial(done, None)

@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from transceiver.cache import CacheSpec, Component, Group
 from transceiver.copy import checksum, convert
 from transceiver.layout import EVERY_TOKEN
-from transceiver.memory import Placement, Tables
 from transceiver.native import compiled
+from transceiver.placement import Placement, Tables
 from transceiver.plan import Piece
 
 Ints = NDArray[np.int64]

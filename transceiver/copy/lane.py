@@ -17,7 +17,8 @@ class Lane(Protocol):
     def prepare(self, jobs: Jobs) -> None:
         """Compile and load all that these jobs need, so that their first copy is as fast as the rest."""
 
-    def copy(self, copy: Copy, done: Done) -> None: ...
+    def copy(self, copy: Copy, done: Done) -> None:
+        """It fails if the rank's memory has moved before its start or by its end."""
 
     def follow_caller(self) -> None:
         """Hold later copies until the device work that the calling thread has queued is finished."""
@@ -34,12 +35,12 @@ class Lane(Protocol):
         """See every copy out. Call it once the loop has stopped."""
 
 
-def open_lane(device: torch.device, loop: Loop) -> Lane:
+def open_lane(device: torch.device, loop: Loop, check_memory: Callable[[], None]) -> Lane:
     # Triton comes only with CUDA builds of PyTorch.
     if device.type == "cuda":
         from transceiver.copy.gpu import GpuLane
 
-        return GpuLane(device, loop)
+        return GpuLane(device, loop, check_memory)
     from transceiver.copy.host import HostLane
 
-    return HostLane(loop)
+    return HostLane(loop, check_memory)

@@ -10,8 +10,9 @@ from transceiver.copy.lane import Lane
 from transceiver.errors import LeaseLost, SetupError, TransferError
 from transceiver.layout import Shard
 from transceiver.lease import LeaseReader
-from transceiver.memory import Memory, Placement
+from transceiver.memory import Memory
 from transceiver.messages import Export
+from transceiver.placement import Placement
 from transceiver.plan import Piece
 from transceiver.routes.inflow import Inflow
 

@@ -6,8 +6,8 @@ from typing import Protocol
 
 from transceiver.copy.jobs import Copy, Jobs, Mark, Span
 from transceiver.errors import TransferError
-from transceiver.memory import Tables
 from transceiver.messages import Offer
+from transceiver.placement import Tables
 
 
 class Landing(Protocol):
