@@ -7,6 +7,7 @@ dead one. A connection that has dropped may have lost messages, so it is never u
 import errno
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,7 +16,7 @@ from zmq.auth.thread import ThreadAuthenticator
 
 from transceiver import secret
 from transceiver.address import Address, is_loopback, resolve
-from transceiver.errors import Incompatible, PeerLost, ProtocolError, SetupError
+from transceiver.errors import Incompatible, PeerLost, ProtocolError, SetupError, TransferError
 from transceiver.loop import Loop, log
 from transceiver.messages import CODEC, MAX_MESSAGE_BYTES, Failure, Message, Refused
 from transceiver.settings import Settings
@@ -213,6 +214,12 @@ class Control:
             self.rejected += 1
             if self.rejected.bit_count() == 1:  # A peer cannot flood the log.
                 log.warning("rejected a control message, number %d so far: %s", self.rejected, str(error)[:300])
+        except Exception as error:
+            # It may have left this peer's transfers half done. They end, and the other peers' go on.
+            log.exception("a control message could not be handled")
+            failure = TransferError(f"a message could not be handled: {type(error).__name__}: {error}")
+            with suppress(ProtocolError):
+                handler(channel, Refused(Failure.of(failure)))
 
 
 def _readable(socket: zmq.Socket) -> bool:

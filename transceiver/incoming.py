@@ -11,7 +11,6 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from transceiver import messages as m
-from transceiver.claims import Claim
 from transceiver.copy.jobs import Copy, Mark, Span
 from transceiver.copy.lane import Lane
 from transceiver.errors import PeerLost, ProtocolError, SetupError, TransferError, integer
@@ -57,7 +56,7 @@ class Incoming(Transfer):
         ended: Callable[["Incoming"], None],
         broken: Callable[[TransferError], None],
     ) -> None:
-        super().__init__(key, settings, lock)
+        super().__init__(key, settings, lock, memory)
         self.tokens = tokens
         self.tables: Tables = ()
         self.id: bytes | None = None
@@ -70,8 +69,6 @@ class Incoming(Transfer):
         self.flows: dict[Source, Inflow | None] = {}
         self._rank, self._check, self._lane, self._report, self._on_end = rank, check, lane, report, ended
         self._soon, self._broken, self._replica = soon, broken, 0
-        self._memory = memory
-        self._claim: Claim | None = None
         self._sources: Sequence[Source] | None = None
         self._have: int | None = None
         self._wanted = self._landed = self._appealed = self._decided = False
@@ -82,10 +79,12 @@ class Incoming(Transfer):
     @property
     def offered(self) -> bool:
         """The sender holds this request's blocks. Reserve only then, so that two pools never wait for each other."""
+        self._birthplace.check()
         return self._wanted and None not in self.flows.values() and not self.failing
 
     def receive(self, tables: GivenTables, have: int = 0, replica: int = 0) -> None:
         """Fill these blocks, but for the KV of the first `have` tokens. This does not wait."""
+        self._birthplace.check()
         have, replica = integer("have", have), integer("replica", replica)
         if not 0 <= have <= self.tokens:
             raise SetupError(f"transfer {self.key!r} has {self.tokens} tokens, so the receiver cannot have {have}")
@@ -103,10 +102,6 @@ class Incoming(Transfer):
                 if flow:
                     self._start(source, flow)
             self.update()
-
-    def wait(self) -> None:
-        self._lane.assist(lambda: not self._copies)
-        super().wait()
 
     # The rest is for the transceiver itself, under the lock.
 
@@ -164,7 +159,6 @@ class Incoming(Transfer):
         self.touch()
         if self._decided:
             if not self._copies and not self.done:
-                self._memory.release(self._claim)
                 self._announce_end()
                 self._on_end(self)
         elif self._have is not None and not self._landed and self.offered:
@@ -204,6 +198,9 @@ class Incoming(Transfer):
         if not self._decided:
             self.decide(error)
             self._report(m.Report(self.key, self.id or b"", m.Failure.of(error)))
+
+    def _assist(self) -> None:
+        self._lane.assist(lambda: not self._copies)
 
     def _tell_sources(self) -> None:
         for source in self.flows:

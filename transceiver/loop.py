@@ -33,12 +33,23 @@ class Loop:
     """State changes only under `lock`, on whichever thread has the event. Nothing waits while it holds the lock.
 
     After its last event the loop spins for `linger` seconds, and then sleeps.
+
+    An exception in a source or a callback may have left a transfer half done, and nothing would ever end that one. So
+    the loop stops at the first, and calls `failed` on its own thread.
     """
 
-    def __init__(self, tick: Callable[[], None], linger: float, context: AbstractContextManager[None]) -> None:
+    def __init__(
+        self,
+        tick: Callable[[], None],
+        failed: Callable[[Exception], None],
+        linger: float,
+        context: AbstractContextManager[None],
+    ) -> None:
         self.lock = threading.RLock()
         self.sources: list[Source] = []
         self._tick, self._linger, self._context = tick, linger, context
+        self._failed = failed
+        self._failure: Exception | None = None
         self._epoll = select.epoll()
         self._watched: dict[int, Callable[[], object]] = {}
         self._wake = os.eventfd(0, os.EFD_NONBLOCK)
@@ -76,12 +87,12 @@ class Loop:
                 self.serial(self._deferred.popleft())
 
     def serial(self, function: Callable[..., object], *arguments: object) -> None:
-        """Run a callback under the lock. A bug in one must not stop the thread that keeps the deadlines."""
+        """Run a callback under the lock, on any thread. If it raises, the loop fails and the caller does not."""
         with self.lock:
             try:
                 function(*arguments)
-            except Exception:
-                log.exception("a transceiver callback failed")
+            except Exception as error:
+                self._fail(error)
 
     def close(self) -> None:
         with self.lock:
@@ -92,25 +103,39 @@ class Loop:
         self._epoll.close()
         os.close(self._wake)
 
+    def _fail(self, error: Exception) -> None:
+        log.error("the transceiver's loop has failed", exc_info=error)
+        with self.lock:
+            self._failure = self._failure or error
+            self.wake()
+
     def _work(self) -> None:
+        try:
+            with self._context:
+                self._run()
+        except Exception as error:
+            self._fail(error)
+        if self._failure:
+            self._failed(self._failure)
+
+    def _run(self) -> None:
         next_tick = last_event = 0.0
-        with self._context:
-            while self._open:
-                busy = any([source.poll() for source in self.sources])
-                if self._deferred:
-                    self.flush()
-                    busy = True
-                now = time.monotonic()
-                if now >= next_tick:
-                    next_tick = now + TICK_SECONDS
-                    self.serial(self._tick)
-                    continue
-                if busy:
-                    last_event = now
-                sleep = not busy and self._idle(last_event + self._linger - now)
-                for descriptor, _ in self._epoll.poll(next_tick - now if sleep else 0):
-                    if readable := self._watched.get(descriptor):
-                        readable()
+        while self._open and not self._failure:
+            busy = any([source.poll() for source in self.sources])
+            if self._deferred:
+                self.flush()
+                busy = True
+            now = time.monotonic()
+            if now >= next_tick:
+                next_tick = now + TICK_SECONDS
+                self.serial(self._tick)
+                continue
+            if busy:
+                last_event = now
+            sleep = not busy and self._idle(last_event + self._linger - now)
+            for descriptor, _ in self._epoll.poll(next_tick - now if sleep else 0):
+                if readable := self._watched.get(descriptor):
+                    readable()
 
     def _idle(self, linger: float) -> bool:
         """Wait a little for news, and say whether it is time to sleep."""

@@ -15,6 +15,8 @@ VERSION = 2
 MAX_MESSAGE_BYTES, MAX_MESSAGE_ITEMS = 16 << 20, 1 << 19
 MAX_KEY_LENGTH, MAX_ID_BYTES, MAX_REASON_LENGTH = 256, 16, 2000
 MAX_NOTE_BYTES = 1 << 20
+MAX_TABLE_BYTES = MAX_MESSAGE_BYTES - 2 * MAX_NOTE_BYTES
+"""An offer carries its tables, perhaps its note, and a few small fields."""
 
 _ERRORS = {kind.__name__: kind for kind in errors.TransferError.__subclasses__()}
 
@@ -231,3 +233,14 @@ Message = (
     | (Join | Begin | Report | Verdict)
 )
 CODEC = Codec(VERSION, Message, MAX_MESSAGE_ITEMS)
+
+
+def check_size(message: Message, contents: str) -> None:
+    """A peer rejects a message that is over a limit without an answer, so its sender would wait for a deadline."""
+    data = CODEC.encode(message)
+    try:
+        if len(data) > MAX_TABLE_BYTES:
+            raise errors.ProtocolError(f"they take {len(data)} bytes, and the limit is {MAX_TABLE_BYTES}")
+        CODEC.decode(data)
+    except errors.ProtocolError as error:
+        raise errors.SetupError(f"{contents} are too large for one message: {error}") from error

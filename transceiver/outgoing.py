@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from threading import RLock
 
-from transceiver.claims import Claim
 from transceiver.copy.jobs import Mark
 from transceiver.errors import Cancelled, LeaseLost, SetupError, TransferError, integer
 from transceiver.lease import Lease
@@ -40,14 +39,12 @@ class Outgoing(Transfer):
         when_written: Callable[[Callable[[], None]], None],
         ended: Callable[["Outgoing"], None],
     ) -> None:
-        super().__init__(key, settings, lock)
+        super().__init__(key, settings, lock, memory)
         self.whole, self.tables, self.lease, self._replica = whole, tables, lease, replica
         self.mark = Mark()
         self.id: bytes | None = None
         self.readers: dict[object, Reader] = {}
         self._note: bytes | None = None
-        self._memory = memory
-        self._claim: Claim | None = None
         self._when_written, self._on_end = when_written, ended
 
     def advance(self, tokens: int = 0, layers: int = 0) -> None:
@@ -98,7 +95,6 @@ class Outgoing(Transfer):
             return
         self.error = error
         self._on_end(self)
-        self._memory.release(self._claim)
         if error and self.id is not None:
             seen = error if isinstance(error, Cancelled) else LeaseLost(f"the sender gave up: {error}")
             for reader in self.readers.values():

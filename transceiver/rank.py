@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from typing import Self
 
 from transceiver import cuda
@@ -11,10 +13,11 @@ from transceiver.buffer import TransferBuffer
 from transceiver.control import Channel, Control
 from transceiver.copy.lane import open_lane
 from transceiver.errors import Cancelled, Incompatible, PeerLost, ProtocolError, SetupError, TransferError, require_type
+from transceiver.forks import Birthplace
 from transceiver.handshake import compare
-from transceiver.loop import Loop
+from transceiver.loop import Loop, log
 from transceiver.memory import Memory
-from transceiver.messages import Join, Message, Refused
+from transceiver.messages import Join, Message, Refused, check_size
 from transceiver.placement import GivenTables, Tables
 from transceiver.settings import Settings
 from transceiver.transfer import Transfer, UsedKeys
@@ -31,18 +34,21 @@ class Rank(ABC):
         require_type("memory", memory, Memory, "what `register` returns")
         memory.check_in_place()
         settings = Settings() if settings is None else require_type("settings", settings, Settings, "a Settings")
-        self.memory, self.shard, self.settings = memory, memory.shard, settings
+        self.memory, self.shard = memory, memory.shard
+        self._birthplace = Birthplace()
         if (leader is None) != (self.shard.rank == 0):
             raise SetupError("give `leader`, the address of rank 0, to every rank but rank 0")
         if settings.transport == "cuda_ipc" and memory.device.type != "cuda":
             raise SetupError("cuda_ipc is required, and the memory is not on a GPU; require another transport")
         self.facts = self.shard.spec.fields() | settings.identity
+        check_size(Join(self.facts, self.shard.layout, self.shard.rank, ""), "the cache's description and `identity`")
         self.keys = UsedKeys()
         self.closed = False
         self.error: TransferError | None = None
-        """Set once another rank of this worker is lost."""
+        """Set once this rank has failed, or another rank of its worker is lost."""
         self._members: dict[Channel, int] = {}
-        self.loop = Loop(self._tick, LINGER_SECONDS[memory.device.type], cuda.context(memory.device))
+        self.loop = Loop(self._tick, self._crash, LINGER_SECONDS[memory.device.type], cuda.context(memory.device))
+        self.settings = replace(settings, changed=partial(self.loop.serial, settings.changed))
         self._resources = ExitStack()
         self.buffer: TransferBuffer | None = None
         self.ucx: Ucx | None = None
@@ -69,6 +75,7 @@ class Rank(ABC):
 
     def close(self) -> None:
         """Cancel every transfer and give everything back."""
+        self._birthplace.check()
         with self.loop.lock:
             if self.closed:
                 return
@@ -100,12 +107,25 @@ class Rank(ABC):
         if not self.error and not self.closed:
             self.error = error
             self._give_up(lambda transfer: error)
-            self.settings.broken(error)
+            self.loop.serial(self.settings.broken, error)
+
+    def _crash(self, cause: Exception) -> None:
+        """The loop has stopped. Closing the sockets tells every peer, and closing the lane sees the copies out."""
+        error = TransferError(f"this {type(self).__name__} has failed: {type(cause).__name__}: {cause}")
+        self.loop.serial(self._break, error)
+        self.loop.flush()
+        try:
+            self._resources.close()
+        except Exception:
+            log.exception("the transceiver could not give back all that it held")
+        with self.loop.lock:
+            for transfer in list(self._transfers()):
+                transfer.force_end(error)
 
     def _give_up(self, why: Callable[[Transfer], TransferError]) -> None:
         for transfer in list(self._transfers()):
-            transfer.abandon(why(transfer))
-        self._hang_up(self.error or Cancelled(f"the {type(self).__name__.lower()} has closed"))
+            self.loop.serial(transfer.abandon, why(transfer))
+        self.loop.serial(self._hang_up, self.error or Cancelled(f"the {type(self).__name__.lower()} has closed"))
 
     def _from_caller(self, channel: Channel, message: Message) -> None:
         if isinstance(message, Refused) and channel in self._members:

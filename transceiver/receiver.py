@@ -32,6 +32,7 @@ class Receiver(Rank):
 
     def connect(self, sender: str) -> dict[int, str]:
         """Shake hands and warm the routes now, not in the first transfer. Returns each source rank's route."""
+        self._birthplace.check()
         with self.loop.lock:
             connection = self._connection(sender)
         connection.settled.wait()
@@ -41,6 +42,7 @@ class Receiver(Rank):
 
     def expect(self, sender: str, key: str, tokens: int) -> Incoming:
         """Ask the worker at `sender` for its offer of `key`, made already or not. This reserves nothing."""
+        self._birthplace.check()
         if (tokens := integer("tokens", tokens)) < 1:
             raise SetupError("a transfer needs at least one token")
         with self.loop.lock:
@@ -74,7 +76,7 @@ class Receiver(Rank):
         def closed() -> None:
             del self._connections[sender]
 
-        if sender not in self._connections:
+        if not isinstance(sender, str) or sender not in self._connections:
             self._connections[sender] = Connection(self, Address.parse(sender), closed)
         return self._connections[sender]
 

@@ -56,14 +56,25 @@ class Sender(Rank):
         self._buffer_handle: sharing.Handle | None = None
         with suppress(sharing.Unmappable):
             self._buffer_handle = sharing.export(self.buffer.data) if self.buffer else None
+        try:
+            m.check_size(self._welcome_to(bytes(m.MAX_ID_BYTES)), "the cache's description and its views")
+        except SetupError:
+            self._stop()
+            raise
         self.loop.start()
 
     def offer(self, key: str, tokens: int, tables: GivenTables, replica: int = 0) -> Outgoing:
         """Offer a request whose blocks are reserved. Nothing is read before `advance` or `seal` lets it go."""
+        self._birthplace.check()
         tokens, replica = integer("tokens", tokens), integer("replica", replica)
         if tokens < 1:
             raise SetupError("an offer needs at least one token")
         checked = self._tables(tables, tokens, replica)
+        if (size := sum(table.nbytes for table in checked)) > m.MAX_TABLE_BYTES:
+            raise SetupError(
+                f"the tables of {tokens} tokens have {size // 4} entries on this rank, and an offer takes at most "
+                f"{m.MAX_TABLE_BYTES // 4}; use larger blocks"
+            )
         self.memory.check_distinct(checked, tokens)
         with self.loop.lock:
             self._check_open()
@@ -129,13 +140,15 @@ class Sender(Rank):
     def _welcome(self) -> None:
         """Rank 0 answers only once it can name every rank."""
         if self.leader or len(self._addresses) == self.shard.layout.ranks:
-            addresses = () if self.leader else tuple(address for _, address in sorted(self._addresses.items()))
-            ucx = self.ucx.address if self.ucx else b""
-            ours = self.shard.spec, self.shard.layout, self.shard.rank, addresses
-            routes = self._export, self._unmappable, ucx, self.settings.checksum
             while self._unwelcomed:
                 channel, nonce = self._unwelcomed.popitem()
-                channel.send(m.Welcome(*ours, *routes, nonce, self._buffer_handle))
+                channel.send(self._welcome_to(nonce))
+
+    def _welcome_to(self, nonce: bytes) -> m.Welcome:
+        addresses = () if self.leader else tuple(address for _, address in sorted(self._addresses.items()))
+        ours = self.shard.spec, self.shard.layout, self.shard.rank, addresses
+        ucx = self.ucx.address if self.ucx else b""
+        return m.Welcome(*ours, self._export, self._unmappable, ucx, self.settings.checksum, nonce, self._buffer_handle)
 
     def _serve(self, channel: Channel, session: Session, message: m.Message) -> None:
         match message:

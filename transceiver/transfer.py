@@ -6,7 +6,10 @@ from concurrent.futures import Future
 from typing import Self
 
 from transceiver.awaiting import Awaitable
+from transceiver.claims import Claim
 from transceiver.errors import Cancelled, SetupError, TimedOut, TransferError
+from transceiver.forks import Birthplace
+from transceiver.memory import Memory
 from transceiver.messages import MAX_KEY_LENGTH
 from transceiver.settings import Settings
 
@@ -14,12 +17,15 @@ _REMEMBERED_KEYS = 65536
 
 
 class Transfer(Awaitable):
-    def __init__(self, key: str, settings: Settings, lock: threading.RLock) -> None:
+    def __init__(self, key: str, settings: Settings, lock: threading.RLock, memory: Memory) -> None:
         super().__init__()
         self.key = key
         self.error: TransferError | None = None
         self.ended_at = 0.0
         self._settings, self._lock = settings, lock
+        self._memory = memory
+        self._claim: Claim | None = None
+        self._birthplace = Birthplace()
         self._ended = threading.Event()
         self._waiters: list[Future[None]] = []
         self.touch()
@@ -27,16 +33,20 @@ class Transfer(Awaitable):
     @property
     def done(self) -> bool:
         """It has ended, with `error` or with a commit, and its blocks are the caller's again."""
+        self._birthplace.check()
         return self._ended.is_set()
 
     def wait(self) -> None:
         """Return once committed, or raise why not. The transfer's deadline bounds the wait."""
+        self._birthplace.check()
+        self._assist()
         self._ended.wait()
         if self.error:
             raise self.error
 
     def cancel(self) -> None:
         """Unless its worker has committed already. This does not wait, so the blocks are in use until `done`."""
+        self._birthplace.check()
         with self._lock:
             self.fail(Cancelled(f"transfer {self.key!r} was cancelled"))
 
@@ -63,6 +73,12 @@ class Transfer(Awaitable):
         """Fail without waiting for any other rank."""
         self.fail(error)
 
+    def force_end(self, error: TransferError) -> None:
+        """Its rank has failed and no copy is left, so it ends whatever state it was left in."""
+        if not self.done:
+            self.error = self.error or error
+            self._announce_end()
+
     @property
     def patience(self) -> float:
         return self._settings.timeout
@@ -74,7 +90,11 @@ class Transfer(Awaitable):
         if self._settings.clock() > self._deadline:
             self.time_out(TimedOut(f"transfer {self.key!r} made no progress for {self.patience:g} s"))
 
+    def _assist(self) -> None:
+        """Do what the caller's thread can for the transfer, before it sleeps."""
+
     def _ending(self) -> Future[None]:
+        self._birthplace.check()
         waiter = Future[None]()
         with self._lock:
             if self.done:
@@ -84,6 +104,7 @@ class Transfer(Awaitable):
         return waiter
 
     def _announce_end(self) -> None:
+        self._memory.release(self._claim)
         self.ended_at = self._settings.clock()
         self._ended.set()
         for waiter in self._waiters:

@@ -1,6 +1,5 @@
 """What every rank does with a step."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -25,16 +24,8 @@ class Executor(ABC, Generic[T]):
         self._runner, self._store = runner, store
         self._groups = store.pool.paging.shard.spec.groups
         self.transfers: dict[str, T] = {}
-        self.began: float | None = None
-        """When the step that is running did."""
 
     def execute(self, step: m.Step) -> m.Samples:
-        self.began = time.monotonic()
-        samples = self._execute(step)
-        self.began = None
-        return samples
-
-    def _execute(self, step: m.Step) -> m.Samples:
         for key in step.release:
             # Transfers close before any order frees their pages, so that nothing reads or writes those.
             if transfer := self.transfers.pop(key, None):

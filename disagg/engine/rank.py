@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from disagg.engine.roles import Role
 from disagg.engine.sampling import Sampling
 from disagg.engine.scheduler import Scheduler
 from disagg.engine.sizing import Sizing
+from disagg.engine.watchdog import Watchdog
 from disagg.errors import DisaggError
 from disagg.models.checkpoint import Checkpoint
 from disagg.models.decoder import Decoder, Model
@@ -71,7 +71,12 @@ def run(pipe: Pipe, model: Model, options: Options, seat: Seat) -> None:
     decoder = Decoder(model, weights, parallel, partial(pipe.send, m.LoadedLayer()))
     del weights
     paging = Paging(seat.shard, options.block_size)
-    _warm_up(decoder, paging, parallel, seat, options)
+    watchdog = Watchdog(options.step_timeout, pipe.send)
+    parallel.least(0)  # The wait for a rank that is still loading is no hang.
+    with watchdog.timing("the warm-up step"):
+        _warm_up(decoder, paging, parallel, seat, options)
+        if seat.device.type == "cuda":
+            torch.cuda.synchronize()
     torch.cuda.empty_cache()
     parallel.least(0)  # Ranks that another process has started share this host's memory too.
     pipe.send(m.Loaded())
@@ -107,13 +112,13 @@ def run(pipe: Pipe, model: Model, options: Options, seat: Seat) -> None:
     front = parallel.broadcast(Address(transceiver.control.host, options.port).endpoint.encode()).decode()
     pipe.send(m.Listening(transceiver.address, pool_bytes, front))
     inspect = partial(_inspect, sizing, transceiver)
-    watch = partial(_watch, executor, options.step_timeout)
-    threading.Thread(target=_listen, args=(pipe, inbox, inspect, watch), name="commands", daemon=True).start()
+    execute = watchdog.timing("a step")(executor.execute)
+    threading.Thread(target=_listen, args=(pipe, inbox, inspect), name="commands", daemon=True).start()
     if seat.shard.rank == 0:
-        _lead(scheduler, executor, parallel, inbox)
+        _lead(scheduler, execute, parallel, inbox)
     else:
         while not (step := m.CODEC.decode(parallel.broadcast(b""))).stop:
-            executor.execute(step)
+            execute(step)
     parallel.least(0)
     pipe.send(m.Stopped())
     threading.Event().wait()
@@ -133,7 +138,12 @@ def _warm_up(decoder: Decoder, paging: Paging, parallel: Parallel, seat: Seat, o
     runner.Runner(decoder, pool, parallel).prefill(row, [tokens], Sampling(), lambda _: None)
 
 
-def _lead(scheduler: Scheduler, executor: Executor, parallel: Parallel, inbox: SimpleQueue[m.Command | None]) -> None:
+def _lead(
+    scheduler: Scheduler,
+    execute: Callable[[m.Step], m.Samples],
+    parallel: Parallel,
+    inbox: SimpleQueue[m.Command | None],
+) -> None:
     """The inbox gets each command, and None whenever a transfer has news."""
     idle = False
     while True:
@@ -151,30 +161,16 @@ def _lead(scheduler: Scheduler, executor: Executor, parallel: Parallel, inbox: S
         idle = step == m.Step()
         if waited or not idle:
             parallel.broadcast(m.CODEC.encode(step))
-            scheduler.ran(step, executor.execute(step))
+            scheduler.ran(step, execute(step))
 
 
-def _listen(
-    pipe: Pipe,
-    inbox: SimpleQueue[m.Command | None],
-    inspect: Callable[[], m.Inspected],
-    watch: Callable[[], m.Crashed | None],
-) -> None:
+def _listen(pipe: Pipe, inbox: SimpleQueue[m.Command | None], inspect: Callable[[], m.Inspected]) -> None:
     with suppress(EOFError, OSError):
-        while not (hung := watch()):
-            command = pipe.receive() if pipe.end.poll(1) else None
-            if isinstance(command, m.Inspect):
+        while True:
+            if isinstance(command := pipe.receive(), m.Inspect):
                 pipe.send(inspect())
-            elif command:
+            else:
                 inbox.put(command)
-        pipe.send(hung)
-
-
-def _watch(executor: Executor, limit: float) -> m.Crashed | None:
-    """A stuck kernel or collective stops only the step's thread, and the rank would look well for ever."""
-    if (began := executor.began) is None or time.monotonic() < began + limit:
-        return None
-    return m.Crashed(f"a step has hung for {limit:g} s; if it was only slow, raise --step-timeout", "")
 
 
 def _inspect(sizing: Sizing, transceiver: Sender | Receiver) -> m.Inspected:

@@ -7,6 +7,7 @@ import torch
 from disagg.engine import generation, rank, runner
 from disagg.engine.executor import GenerationExecutor
 from disagg.models.layers import experts
+from disagg.models.parallel import Parallel
 from disagg.pool.batch import Batch
 from transceiver.routes.unpacker import Unpacker
 
@@ -66,6 +67,13 @@ def run_without_waiting(pipe, model, options, seat):
 
     runner.Graphs.prepare = profiled(runner.Graphs.prepare, first_of_its_shape)
     Batch.of = profiled(Batch.of)
+    rank.run(pipe, model, options, seat)
+
+
+def run_with_a_hung_collective(pipe, model, options, seat):
+    """Rank 1 never joins the warm-up's first sum."""
+    if seat.shard.rank:
+        Parallel.sum = lambda *_: time.sleep(999)
     rank.run(pipe, model, options, seat)
 
 

@@ -112,3 +112,9 @@ def test_nothing_of_a_failed_transfer_is_cached_and_a_hung_step_ends_the_worker(
         assert workers.check(pair, prompt, salt="s").transfer.kept_tokens == 0
         with pytest.raises(DisaggError, match="a step has hung"):
             pair.wait(pair.submit(prompt, 4, label="hang"))
+
+
+@pytest.mark.timeout(60)
+def test_a_collective_that_hangs_in_the_warm_up_meets_the_steps_deadline(workers, checkpoint):
+    with pytest.raises(DisaggError, match=r"context rank .: the warm-up step has hung for 1 s"):
+        workers.start(checkpoint("granite"), "tp=2", "tp=1", patched.run_with_a_hung_collective, step_timeout=1)

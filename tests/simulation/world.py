@@ -60,12 +60,15 @@ class World:
 
 
 class Loop:
-    def __init__(self, node, tick, linger, context):
+    def __init__(self, node, tick, failed, linger, context):
         self.node, self.tick, self.lock, self.sources, self._deferred = node, tick, threading.RLock(), [], deque()
         node.loop = self
 
     def start(self):
         pass
+
+    def serial(self, function, *arguments):
+        function(*arguments)
 
     def soon(self, action):
         self._deferred.append(action)

@@ -34,7 +34,8 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(scope="module")
 def run(device):
-    loop, finished = Loop(lambda: None, 0.001, cuda.context(device)), queue.Queue()
+    finished = queue.Queue()
+    loop = Loop(lambda: None, finished.put, 0.001, cuda.context(device))
     lane = open_lane(device, loop, lambda: None)
     loop.start()
 

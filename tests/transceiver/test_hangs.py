@@ -1,0 +1,158 @@
+"""What could only wait for ever, or for a deadline, ends at once and says why."""
+
+import asyncio
+import os
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+from tests.transceiver.rig import Rig, eventually
+from tests.transceiver.test_failures import all_fail
+from tests.transceiver.test_liveness import PATIENT
+from transceiver import (
+    CacheSpec,
+    Component,
+    Group,
+    Layout,
+    Receiver,
+    Sender,
+    Settings,
+    SetupError,
+    Shard,
+    TransferError,
+    messages,
+    register,
+)
+
+pytestmark = pytest.mark.timeout(60)
+
+
+def explode(*_):
+    raise RuntimeError("a bug")
+
+
+@pytest.fixture
+def logged_bug(caplog):
+    """The test must have logged the traceback, which any other test may not."""
+    yield
+    records = caplog.get_records("call")
+    assert {str(record.exc_info[1]) for record in records if record.exc_info} == {"a bug"}
+    records.clear()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("side", ["senders", "receivers"])
+@pytest.mark.parametrize("part", ["control.poll", "control.arm", "control.tick", "ucx.poll", "ucx.arm"])
+def test_an_exception_in_a_ranks_loop_ends_its_transfers_and_calls_broken(side, part, device, logged_bug):
+    errors = []
+    with Rig("ucx", device=device, requests=3, broken=errors.append, **PATIENT) as rig:
+        requests = [rig.start(key, seal=False) for key in "ab"]
+        eventually(lambda: all(request.incoming[0].offered for request in requests))
+        (rank,), (source, method) = getattr(rig, side), part.split(".")
+        setattr(getattr(rank, source), method, explode)
+        all_fail([each for r in requests for each in (*r.offers, *r.incoming)], TransferError, "RuntimeError: a bug")
+        eventually(lambda: errors)
+        with pytest.raises(TransferError, match="a bug"):
+            rig.start("next")
+        assert len(errors) == 1
+
+
+def test_the_other_ranks_and_later_callers_learn_of_a_failed_loop(route, logged_bug):
+    errors = []
+    with Rig(route, broken=errors.append, **PATIENT | {"source": "tp=2"}) as rig:
+        rig.senders[0].control.poll = explode
+        eventually(lambda: len(errors) == 2)
+        with pytest.raises(TransferError, match="dead or frozen"):
+            rig.receivers[0].connect(rig.address)
+
+
+def test_a_callback_that_raises_in_the_middle_of_a_copy_leaves_no_transfer_open(route, logged_bug):
+    errors = []
+    with Rig(route, broken=errors.append, **PATIENT) as rig:
+        request = rig.start(seal=False)
+        eventually(lambda: request.incoming[0].offered)
+        copy = rig.receivers[0].lane.copy
+        rig.receivers[0].lane.copy = lambda what, done: copy(what, explode)
+        request.offers[0].advance(tokens=20)
+        all_fail([*request.incoming, *request.offers], TransferError, "a bug")
+        eventually(lambda: errors)
+
+
+def test_an_engine_whose_changed_raises_is_told_that_it_will_hear_no_more(logged_bug):
+    errors = []
+    with Rig("direct", receiving={"changed": explode, "broken": errors.append}, **PATIENT) as rig:
+        all_fail(rig.start(seal=False).incoming, TransferError, "a bug")
+        eventually(lambda: errors)
+
+
+def test_a_message_that_trips_a_bug_ends_only_its_own_peers_transfers(logged_bug):
+    with Rig("direct", **PATIENT) as rig:
+        healthy = rig.start(seal=False)
+        eventually(lambda: healthy.incoming[0].offered)
+        _, (other,) = rig.worker(Receiver, "tp=1", rig.settings)
+        other.connect(rig.address)
+        serve = rig.senders[0]._serve
+        rig.senders[0]._serve = lambda *given: explode() if getattr(given[2], "key", 0) == "odd" else serve(*given)
+        all_fail([other.expect(rig.address, "odd", 40)], TransferError, "a bug")
+        healthy.offers[0].seal(b"note of a")
+        rig.check(healthy)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_rank_refuses_every_call_after_a_fork_and_its_parent_goes_on(route):
+    with Rig(route, **PATIENT) as rig:
+        request = rig.expect(rig.offer(rig.request(), seal=False))
+        (sender,), (receiver,), (offer,), (incoming,) = rig.senders, rig.receivers, request.offers, request.incoming
+        calls = [
+            lambda: sender.offer("b", 40, request.sources[0]),
+            lambda: receiver.expect(rig.address, "b", 40),
+            lambda: receiver.connect(rig.address),
+            lambda: incoming.receive(rig.destinations[0].reserve(40)),
+            lambda: incoming.offered,
+            lambda: incoming.done,
+            lambda: next(incoming.__await__()),
+            *(offer.advance, offer.seal, offer.wait, offer.cancel, incoming.wait, incoming.close),
+            *(sender.close, receiver.close),
+        ]
+        if not (child := os.fork()):
+            refused = 0
+            try:
+                threading.Timer(10, os._exit, [0]).start()
+                for call in calls:
+                    with pytest.raises(SetupError, match="before a fork"):
+                        call()
+                    refused += 1
+            finally:
+                os._exit(refused)
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == len(calls)
+        offer.seal(b"note of a")
+        asyncio.run(asyncio.wait_for(rig.receive(request).incoming[0], 20))
+        rig.check(request)
+
+
+def tiny_blocks(count, layers=1):
+    spec = CacheSpec(layers, [Group("kv", range(layers), 1, True, [Component("x", "float8_e5m2", 1, [1])])])
+    data = torch.randint(100, (layers, count, 1, 1, 1), dtype=torch.uint8)
+    return data, register(Shard(spec, Layout(), 0), {"kv": {"x": data.view(torch.float8_e5m2)}})
+
+
+def test_the_largest_offer_arrives_and_a_larger_one_is_refused_at_once():
+    table = np.arange((4 << 20) + 1)
+    (source, sending), (destination, receiving), most = tiny_blocks(len(table)), tiny_blocks(len(table)), 7 << 19
+    with Sender(sending) as sender, Receiver(receiving) as receiver:
+        for tokens in (len(table), most + 1):
+            with pytest.raises(SetupError, match=f"an offer takes at most {most}; use larger blocks"):
+                sender.offer("k" * 256, tokens, [table])
+        sender.offer("k" * 256, most, [table]).seal(bytes(messages.MAX_NOTE_BYTES))
+        (incoming := receiver.expect(sender.address, "k" * 256, most)).receive([table])
+        incoming.wait()
+    assert torch.equal(source[:, :most], destination[:, :most])
+
+
+@pytest.mark.parametrize("kind", [Sender, Receiver])
+@pytest.mark.parametrize("identity", [{"weights": "x" * (16 << 20)}, dict.fromkeys(map(str, range(20_000)), "")])
+def test_a_handshake_too_large_for_a_message_is_refused_at_the_start(kind, identity):
+    with pytest.raises(SetupError, match="too large for one message"):
+        kind(tiny_blocks(1)[1], Settings(identity=identity))
