@@ -118,6 +118,8 @@ class Connection:
                     self.close(Incompatible(f"no route to rank {link.rank} of {self._name}: {error}"))
             case m.Warm() if isinstance(link.route, Unpacker):
                 link.route.on_warm()
+            case m.Opened() if isinstance(link.route, Unpacker):
+                link.route.on_opened(message)
             case m.Chunk() if isinstance(link.route, Unpacker):
                 incoming = self._find(link, message.key, message.id)
                 link.route.on_chunk(incoming.flows[link] if incoming else None, message)

@@ -45,6 +45,13 @@ def context(device: torch.device) -> AbstractContextManager[None]:
     return _Context(device) if device.type == "cuda" else nullcontext()
 
 
+def synchronize(device: torch.device) -> None:
+    """Wait for every stream of this process on a GPU, whoever made it."""
+    if device.type == "cuda":
+        with context(device):
+            call(driver.cuCtxSynchronize)
+
+
 def export(tensor: torch.Tensor) -> tuple[bytes, int]:
     """The IPC handle of the allocation that holds a tensor, and the tensor's offset in it."""
     with context(tensor.device):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from transceiver import errors
 from transceiver.cache import CacheSpec
+from transceiver.carrier import ReceivingEnd
 from transceiver.codec import Codec
 from transceiver.copy.jobs import Mark
 from transceiver.layout import Layout
@@ -11,7 +12,7 @@ from transceiver.lease import Lease
 from transceiver.placement import Region
 from transceiver.sharing import Handle
 
-VERSION = 2
+VERSION = 3
 MAX_MESSAGE_BYTES, MAX_MESSAGE_ITEMS = 16 << 20, 1 << 19
 MAX_KEY_LENGTH, MAX_ID_BYTES, MAX_REASON_LENGTH = 256, 16, 2000
 MAX_NOTE_BYTES = 1 << 20
@@ -68,8 +69,6 @@ class Welcome:
     """Why there is no export."""
     ucx: bytes
     """Its UCX worker's address, unless it is held to the direct route."""
-    checksum: bool | None
-    """Its `Settings.checksum`."""
     nonce: bytes = b""
     buffer: Handle | None = None
     """Its transfer buffer, if that can be mapped."""
@@ -87,12 +86,23 @@ class OpenUcx:
     address: bytes
     first_tag: int
     chunk_bytes: int
-    checksum: bool
+    checksum: bool | None
+    """The receiver's `Settings.checksum`."""
+    end: ReceivingEnd
 
 
 @dataclass(frozen=True)
 class Warm:
-    """Announces a UCX message with no meaning, which sets the connection up."""
+    """Announces a UCX message with no meaning, which sets the connection up and shows what carries it."""
+
+
+@dataclass(frozen=True)
+class Opened:
+    """The sender's answer to the `OpenUcx` with that first tag, once the warm-up message has arrived."""
+
+    first_tag: int
+    transport: str
+    checksum: bool
 
 
 @dataclass(frozen=True)
@@ -228,7 +238,7 @@ class Verdict:
 
 
 Message = (
-    (Hello | Welcome | Refused | OpenUcx | Warm | Renew)
+    (Hello | Welcome | Refused | OpenUcx | Warm | Opened | Renew)
     | (Want | Ask | Close | Ready | Offer | Chunk | Sent | Revoked)
     | (Join | Begin | Report | Verdict)
 )

@@ -11,7 +11,6 @@ from transceiver.address import is_loopback, is_wildcard
 from transceiver.errors import Incompatible, SetupError
 
 TRANSPORTS = ("tcp", "rdma", "shm", "cuda_ipc")
-WITHIN_A_HOST = ("shm", "cuda_ipc")
 # Slowest first. Between two GPUs, shared memory means two more copies through the host.
 _BY_SPEED = {"cpu": ("tcp", "rdma", "shm"), "cuda": ("tcp", "shm", "rdma", "cuda_ipc")}
 _UCX_NAMES = {
@@ -24,8 +23,9 @@ REMEDIES = {
     "tcp": "add tcp to UCX_TLS",
     "rdma": "the UCX from PyPI has no verbs, so install one that has and set RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY=true; "
     "give the process /dev/infiniband, and check UCX_TLS and UCX_NET_DEVICES",
-    "shm": "put both ranks on one host and in one IPC namespace, with sm in UCX_TLS",
-    "cuda_ipc": "put both ranks on one host's GPUs and in one IPC namespace, with cuda_ipc in UCX_TLS",
+    "shm": "put both ranks on one host and in one IPC and one PID namespace, with sm in UCX_TLS",
+    "cuda_ipc": "put both ranks on one host's GPUs and in one PID namespace, with cuda_ipc in UCX_TLS, and keep "
+    "expandable_segments out of the sender's PYTORCH_CUDA_ALLOC_CONF",
 }
 
 
@@ -58,10 +58,15 @@ def ucx_options(host: str, ports: range | None, device: str) -> dict[str, str]:
     return {name: value for name, value in options.items() if f"UCX_{name}" not in os.environ}
 
 
+def kind(ucx_name: str) -> str:
+    """Our name for one of UCX's transports."""
+    return next((ours for ours, prefixes in _UCX_NAMES.items() if ucx_name.startswith(prefixes)), "other")
+
+
 def transports(ucx_names: Iterable[str], device: str) -> list[str]:
-    """Ours for UCX's, slowest first."""
-    names = list(ucx_names)
-    return [kind for kind in _BY_SPEED[device] if any(name.startswith(_UCX_NAMES[kind]) for name in names)]
+    """Our names for these UCX transports, slowest first."""
+    kinds = set(map(kind, ucx_names))
+    return [each for each in _BY_SPEED[device] if each in kinds]
 
 
 def require(required: str | None, transport: str, device: str, peer: str) -> None:

@@ -148,7 +148,7 @@ class Sender(Rank):
         addresses = () if self.leader else tuple(address for _, address in sorted(self._addresses.items()))
         ours = self.shard.spec, self.shard.layout, self.shard.rank, addresses
         ucx = self.ucx.address if self.ucx else b""
-        return m.Welcome(*ours, self._export, self._unmappable, ucx, self.settings.checksum, nonce, self._buffer_handle)
+        return m.Welcome(*ours, self._export, self._unmappable, ucx, nonce, self._buffer_handle)
 
     def _serve(self, channel: Channel, session: Session, message: m.Message) -> None:
         match message:
@@ -157,12 +157,9 @@ class Sender(Rank):
                     raise Incompatible("the receiver needs the UCX route, and the sender is held to the direct one")
                 jobs = Jobs(session.spec, session.pieces, self.memory.placement, None, self.memory.device)
                 broken = partial(self._drop, channel)
-                try:
-                    session.packer = Packer(
-                        jobs, self.lane, self.buffer, self.ucx, message, channel.send, broken, self.settings.clock
-                    )
-                except Exception as error:  # A kernel may fail to compile. Nobody should wait for the deadline.
-                    broken(TransferError(f"the sender cannot open the UCX route: {error}"))
+                session.packer = Packer(
+                    jobs, self.lane, self.buffer, self.ucx, message, channel.send, broken, self.settings
+                )
             case m.Want(key, id) if len(key) > m.MAX_KEY_LENGTH or len(id) > m.MAX_ID_BYTES:
                 raise ProtocolError("a receiver's key or id is too long")
             case m.Want(key, id) if key in self._offers:

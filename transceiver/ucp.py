@@ -1,7 +1,7 @@
 """The calls of UCX's C library that UCXX cannot make for us.
 
-Its Python layer has no `ucp_mem_map` or `ucp_ep_query`. It does have tagged messages, but a request of its that never
-ends keeps the worker alive, and we must be able to destroy that.
+Its Python layer has no `ucp_mem_map`, `ucp_ep_query` or `ucp_request_query`. It does have tagged messages, but a
+request of its that never ends keeps the worker alive, and we must be able to destroy that.
 """
 
 import ctypes
@@ -17,6 +17,8 @@ from transceiver.spin import Probe
 _IN_PROGRESS = 1
 # UCP reads only those fields of a structure that its first one, a mask, names.
 _NO_OPTIONS = (c_uint64 * 16)()
+_ALWAYS_A_REQUEST = (c_uint64 * 16)(1 << 16)
+"""UCP_OP_ATTR_FLAG_NO_IMM_CMPL. A send that ended at once would leave nothing to ask for its protocol."""
 
 
 @cache
@@ -42,6 +44,13 @@ class Request:
             self._status = _call("ucp_request_check_status", c_int8, self._pointer)
         return self._status != _IN_PROGRESS
 
+    def protocol(self) -> str:
+        """How UCX carried a send that has ended, in the words of `UCX_PROTO_INFO`."""
+        text = ctypes.create_string_buffer(1024)
+        if self._pointer:
+            _call("ucp_request_query", c_int8, self._pointer, (c_uint64 * 4)(0b11, ctypes.addressof(text), len(text)))
+        return text.value.decode()
+
     def release(self) -> Exception | None:
         """Gives its error. One that has not ended may use its memory for as long as its worker lives."""
         if self._pointer:
@@ -53,7 +62,7 @@ class Request:
 
 
 def send(endpoint: int, address: int, size: int, tag: int) -> Request:
-    return Request(_call("ucp_tag_send_nbx", c_int64, endpoint, address, size, tag, _NO_OPTIONS, copies=True))
+    return Request(_call("ucp_tag_send_nbx", c_int64, endpoint, address, size, tag, _ALWAYS_A_REQUEST, copies=True))
 
 
 def receive(worker: int, address: int, size: int, message: c_uint64) -> Request:
@@ -74,14 +83,14 @@ def progress(worker: int) -> Probe:
     return Probe(address_of(_function("ucp_worker_progress", c_int)), 0, worker)
 
 
-def lanes(endpoint: int) -> list[str]:
+def lanes(endpoint: int) -> tuple[str, ...]:
     """The transports that UCX chose for an endpoint."""
     names = (c_char_p * 2 * 64)()
     # ucp_ep_attr_t, in words: the mask, a name (4), two socket addresses (32), and the entries, their count and size.
     attributes = (c_uint64 * 41)(1 << 3, *[0] * 36, ctypes.addressof(names), len(names), ctypes.sizeof(names[0]))
     if _call("ucp_ep_query", c_int8, endpoint, attributes):
-        return []
-    return [(transport or b"").decode() for transport, _ in names[: attributes[38]]]
+        return ()
+    return tuple((transport or b"").decode() for transport, _ in names[: attributes[38]])
 
 
 class Registration:

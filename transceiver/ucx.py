@@ -28,7 +28,7 @@ DEFAULTS = {
     "UCX_LOG_FILE": "stderr",
 }
 _CAUSES = "UCX_TLS, UCX_NET_DEVICES and the port range"
-_JAM_SECONDS, _JAM_TRIES, _DRAIN_SECONDS = 1.0, 20, 0.2
+_JAM_SECONDS, _JAM_TRIES = 1.0, 20
 
 
 def set_defaults() -> None:
@@ -46,7 +46,10 @@ class Arrival(NamedTuple):
 
 class Endpoint:
     handle: Any = None
-    transport = ""
+    lanes: tuple[str, ...] = ()
+    first_send: ucp.Request | None = None
+    protocol = ""
+    """UCX's description of that send, once it has ended."""
 
 
 class _Suspicion:
@@ -120,6 +123,9 @@ class Ucx:
         self._suspicion: _Suspicion | None = None
         """From a link's end until the worker next has nothing to do. Whatever it gets done starts this anew."""
 
+    def require(self, transport: str) -> None:
+        network.require(self._required, transport, self._buffer.device.type, "the peer")
+
     def connect(self, address: bytes, done: Done) -> Endpoint:
         """`done` is called again, with an error, if the worker is replaced."""
         endpoint = Endpoint()
@@ -127,9 +133,7 @@ class Ucx:
         def create() -> None:
             remote = self._api.UCXAddress.create_from_buffer(address)
             endpoint.handle = self._worker.create_endpoint_from_worker_address(remote, True)
-            device = self._buffer.device.type
-            endpoint.transport = ["other", *network.transports(ucp.lanes(endpoint.handle.handle), device)][-1]
-            network.require(self._required, endpoint.transport, device, "the peer")
+            endpoint.lanes = ucp.lanes(endpoint.handle.handle)
 
         self._endpoints[endpoint] = done
         self._submit(create, endpoint, done)
@@ -151,7 +155,9 @@ class Ucx:
         def post() -> ucp.Request:
             if endpoint.handle is None:
                 raise ConnectionError("the UCX endpoint is closed")
-            return ucp.send(endpoint.handle.handle, slot.address, slot.size, tag)
+            request = ucp.send(endpoint.handle.handle, slot.address, slot.size, tag)
+            endpoint.first_send = endpoint.first_send or request
+            return request
 
         self._submit(post, endpoint, done)
 
@@ -208,7 +214,7 @@ class Ucx:
         """Call it once the loop has stopped."""
         with self._on_device:
             if self._worker:
-                self._close_worker(0)
+                self._close_worker()
             self._registration.release()
             del self._context
 
@@ -219,18 +225,23 @@ class Ucx:
         self._progress = ucp.progress(self._worker.handle)
         self._loop.watch(self._worker.epoll_file_descriptor, lambda: None)
 
-    def _close_worker(self, seconds: float) -> list[Done]:
-        """Operations get that long to end. Returns the callbacks of those that have not."""
+    def _close_worker(self) -> list[Done]:
+        """Returns the callbacks of the operations that had not ended. By then nothing can touch their slots."""
         self._suspicion = None
         for arrival in self._unclaimed:
             self.discard(arrival)
-        deadline = time.monotonic() + seconds
-        while self._commands or (self._pending and time.monotonic() < deadline):
+        while self._commands:
             self.poll()
         left, self._pending, self._unclaimed = self._pending, [], []
+        if left:
+            # UCX queues GPU copies on streams of its own, and would destroy those without waiting for them.
+            cuda.synchronize(self._buffer.device)
         for operation in left:
             operation.request.release()
         self._worker = None
+        if left:
+            # Destroying a worker gives it a last turn, in which it may queue more.
+            cuda.synchronize(self._buffer.device)
         return [operation.done for operation in left]
 
     def _replace_worker(self) -> None:
@@ -240,7 +251,7 @@ class Ucx:
             for broken in list(self._endpoints.values()):
                 self._serial(broken, error)
         self._loop.forget(self._worker.epoll_file_descriptor)
-        for done in self._close_worker(_DRAIN_SECONDS):
+        for done in self._close_worker():
             self._serial(done, error)
         try:
             self._open_worker()
@@ -271,6 +282,8 @@ class Ucx:
         finished = [operation for operation in self._pending if operation.request.ended()]
         for operation in finished:
             self._pending.remove(operation)
+            if (endpoint := operation.endpoint) and endpoint.handle and operation.request is endpoint.first_send:
+                endpoint.protocol, endpoint.lanes = operation.request.protocol(), ucp.lanes(endpoint.handle.handle)
             self._serial(operation.done, operation.request.release())
         return bool(message or finished)
 

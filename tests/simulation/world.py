@@ -204,10 +204,13 @@ class Ucx:
         self.buffer = range(buffer.data_ptr(), buffer.data_ptr() + buffer.nbytes)
         self.world.workers[self.address] = self
 
+    def require(self, transport):
+        pass
+
     def connect(self, address, done):
-        endpoint = SimpleNamespace(
-            peer=self.world.workers[address], transport=self.world.transport, operations=[], open=True
-        )
+        lane = {"shm": "sysv", "tcp": "tcp"}[self.world.transport]
+        endpoint = SimpleNamespace(peer=self.world.workers[address], operations=[], open=True)
+        endpoint.lanes, endpoint.protocol = (lane,), f"copy-in copy-out {lane}/device"
         self.world.later(self, self.node, partial(done, None))
         return endpoint
 

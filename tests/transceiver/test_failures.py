@@ -168,12 +168,12 @@ def test_a_sender_of_another_version_is_named():
         address = f"127.0.0.1:{future.bind_to_random_port('tcp://127.0.0.1')}"
         incoming = rig.receivers[0].expect(address, "a", 40)
         future.send_multipart([future.recv_multipart()[0], msgpack.packb([99, "whatever comes next"])])
-        all_fail([incoming], Incompatible, "protocol version differs: 2 here, 99 at the peer")
+        all_fail([incoming], Incompatible, "protocol version differs: 3 here, 99 at the peer")
 
 
 def test_bad_messages_are_counted_and_service_goes_on(route):
     hello = messages.CODEC.encode(messages.Hello(hybrid("A"), {}, hybrid_layout := messages.Layout(), 0))
-    junk = [b"", b"\xc1", hello[:-1], hello, msgpack.packb([1, "Want", [5, b""]]), msgpack.packb([2, "Hello", []])]
+    junk = [b"", b"\xc1", hello[:-1], hello, msgpack.packb([1, "Want", [5, b""]]), msgpack.packb([3, "Hello", []])]
     junk += [msgpack.packb([1, "Hello", [{}, [0, 1, []], 0]]), b"\x91" * 5000]
     junk += [messages.CODEC.encode(messages.Join({}, hybrid_layout, 1, "elsewhere:1"))]
     with Rig(route) as rig, zmq.Context() as context, context.socket(zmq.DEALER) as stranger:

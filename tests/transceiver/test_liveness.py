@@ -6,16 +6,18 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import psutil
 import pytest
+import torch
 
 from tests.caches import unsharded
 from tests.transceiver import remote
 from tests.transceiver.rig import Request, Rig, eventually, free_gpu_bytes
 from tests.transceiver.test_failures import all_fail
-from transceiver import sharing
+from transceiver import cuda, sharing
 from transceiver.errors import PeerLost, TimedOut, TransferError
 from transceiver.sender import Sender
 
@@ -93,6 +95,29 @@ def test_a_dead_senders_pool_and_buffer_are_freed_on_the_gpu(route, device):
             eventually(lambda: free_gpu_bytes(device) > free - (250 << 20), 10)
 
 
+class BusyDevice:
+    """Work that outlasts the notice of a jam, on a stream that the transceiver does not know, as UCX's are."""
+
+    SECONDS = 2.5
+
+    def __init__(self, device, monkeypatch):
+        self._stream, self._ended = torch.cuda.Stream(device) if device.type == "cuda" else None, threading.Event()
+        if self._stream:
+            torch.cuda._sleep(1)
+        else:
+            monkeypatch.setattr(cuda, "synchronize", lambda _: self._ended.wait(20), raising=False)
+
+    def begin(self):
+        if self._stream:
+            with torch.cuda.stream(self._stream):
+                torch.cuda._sleep(int(self.SECONDS * 2e9))
+        else:
+            threading.Timer(self.SECONDS, self._ended.set).start()
+
+    def has_ended(self):
+        return self._stream.query() if self._stream else self._ended.is_set()
+
+
 def outlives_a_jam(rig, rank, stop_a_peer):
     """The rank has a healthy link too, which must work afterwards."""
     rig.check(rig.start("before", 20))
@@ -106,10 +131,12 @@ def outlives_a_jam(rig, rank, stop_a_peer):
 
 @pytest.mark.gpu
 def test_a_sender_outlives_a_frozen_receiver_whose_shared_queue_is_full(device, monkeypatch):
+    """UCX is restarted, and the slots that it held come back only once the device has finished all its work."""
     # As on a GPU, even a small message holds its slot until the receiver has answered.
     monkeypatch.setenv("UCX_RNDV_THRESH", "0")
 
     def fill_the_queue():
+        busy = BusyDevice(device, monkeypatch)
         (offer,) = rig.offer(rig.request("doomed"), seal=False).offers
         with remote.start(remote.receiver, settings(rig, "ucx"), device, signal.SIGSTOP, {}, rig.address):
             eventually(lambda: any(reader.advanced for reader in list(offer.readers.values())))
@@ -118,6 +145,9 @@ def test_a_sender_outlives_a_frozen_receiver_whose_shared_queue_is_full(device, 
                     offer.advance(tokens=tokens)
                     time.sleep(0.001)
             all_fail([offer], PeerLost)
+            busy.begin()
+            eventually(lambda: not rig.senders[0].buffer.used_bytes)
+            assert busy.has_ended()
 
     with Rig("ucx", device=device, **LARGE | {"buffer_bytes": 16 << 20, "liveness": 3}) as rig:
         outlives_a_jam(rig, rig.senders[0], fill_the_queue)

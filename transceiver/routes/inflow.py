@@ -51,10 +51,8 @@ class Inflow:
 
 class Route(Protocol):
     name: str
+    transport: str
     jobs: Jobs
-
-    @property
-    def transport(self) -> str: ...
 
     def accept(self, flow: Inflow) -> None:
         """The offer has come."""

@@ -4,13 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from transceiver import carrier
 from transceiver.buffer import Slot, TransferBuffer
 from transceiver.copy.checksum import Tally
 from transceiver.copy.jobs import ALIGN, Copy, Jobs, Mark, Span
 from transceiver.copy.lane import Lane
-from transceiver.errors import ProtocolError, TransferError
-from transceiver.messages import Chunk, Message, OpenUcx, Sent, Warm
+from transceiver.errors import Incompatible, ProtocolError, TransferError
+from transceiver.messages import Chunk, Message, Opened, OpenUcx, Sent, Warm
 from transceiver.outgoing import Outgoing
+from transceiver.settings import Settings
 from transceiver.ucx import Ucx
 
 
@@ -36,23 +38,24 @@ class Packer:
         request: OpenUcx,
         send: Callable[[Message], None],
         broken: Callable[[TransferError], None],
-        clock: Callable[[], float],
+        settings: Settings,
     ) -> None:
         self._jobs, self._lane, self._buffer, self._ucx = jobs, lane, buffer, ucx
-        self._send, self._broken, self._clock = send, broken, clock
+        self._send, self._broken, self._clock = send, broken, settings.clock
         self._tag = request.first_tag
         self._chunk_bytes = min(buffer.chunk_bytes, request.chunk_bytes) // ALIGN * ALIGN
         if self._chunk_bytes <= 0 or not 0 <= self._tag < 1 << 63:
             raise ProtocolError(f"a receiver asked for chunks of {request.chunk_bytes} bytes from the tag {self._tag}")
         self._sending = 0
         self._moved = self._clock()
-        jobs.checks = request.checksum
-        lane.prepare(jobs)
+        self._open = False
         self._endpoint = ucx.connect(request.address, self._check)
-        self._post(Warm(), buffer.scrap(self._chunk_bytes), lambda: None)
+        self._post(Warm(), buffer.scrap(self._chunk_bytes), partial(self._warmed, request, settings.checksum))
 
     def start(self, offer: Outgoing, have: int) -> Callable[[], None]:
         """Send what the receiver lacks. Call the result whenever the offer advances."""
+        if not self._open:
+            raise ProtocolError("a receiver asked for bytes before its link was open")
         if not 0 <= have <= offer.whole.tokens:
             raise ProtocolError(f"a receiver claims {have} of {offer.whole.tokens} tokens")
         tokens, held = offer.whole.tokens, Mark(have)
@@ -66,6 +69,20 @@ class Packer:
 
     def close(self) -> None:
         self._ucx.disconnect(self._endpoint)
+
+    def _warmed(self, request: OpenUcx, checksum: bool | None) -> None:
+        lanes, wishes = self._endpoint.lanes, {checksum, request.checksum}
+        transport = carrier.transport(self._endpoint.protocol, lanes, request.end)
+        self._jobs.checks = True in wishes or (None in wishes and carrier.needs_checksum(transport, lanes, request.end))
+        try:
+            self._ucx.require(transport)
+            self._lane.prepare(self._jobs)
+        except Incompatible as error:
+            return self._broken(error)
+        except Exception as error:  # A kernel may fail to compile. Nobody should wait for the deadline.
+            return self._broken(TransferError(f"the sender cannot open the UCX route: {error}"))
+        self._open = True
+        self._send(Opened(request.first_tag, transport, self._jobs.checks))
 
     def _next(self, stream: _Stream) -> Span:
         """The rest of this step, or else all that has become ready since."""

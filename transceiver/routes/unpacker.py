@@ -11,12 +11,13 @@ from functools import partial
 
 from transceiver import sharing
 from transceiver.buffer import Slot, TransferBuffer
+from transceiver.carrier import ReceivingEnd
 from transceiver.copy.checksum import Tally
 from transceiver.copy.jobs import ALIGN, Copy, Jobs, Span
 from transceiver.copy.lane import Done, Lane
 from transceiver.errors import Corrupted, ProtocolError, TransferError
-from transceiver.messages import Ask, Chunk, Message, OpenUcx, Welcome
-from transceiver.network import WITHIN_A_HOST
+from transceiver.messages import Ask, Chunk, Message, Opened, OpenUcx, Welcome
+from transceiver.network import TRANSPORTS
 from transceiver.routes.inflow import Inflow
 from transceiver.ucx import Arrival, Ucx
 
@@ -48,6 +49,10 @@ class Unpacker:
     ) -> None:
         """`ready` is called once the link is warm, and again if it breaks."""
         self.jobs, self._buffer, self._ucx, self._send, self._ready = jobs, buffer, ucx, send, ready
+        self._lane = lane
+        self.transport = ""
+        """The sender names it, once it has seen what carried the warm-up message."""
+        self._warm = False
         # UCX lets anyone connect. Only a sender that has passed the handshake learns the tags that are accepted.
         self._tag = self._first_tag = secrets.randbits(62)
         self._uses: deque[Use] = deque()
@@ -58,11 +63,7 @@ class Unpacker:
             with suppress(sharing.Unmappable):
                 self._mapping = sharing.attach(welcome.buffer, buffer.data.device)
         # Nothing is sent through it. UCX joins it to the sender's, so closing it ends a receive that has stalled.
-        self._endpoint = ucx.connect(welcome.ucx, partial(self._connected, lane, {checksum, welcome.checksum}))
-
-    @property
-    def transport(self) -> str:
-        return self._endpoint.transport
+        self._endpoint = ucx.connect(welcome.ucx, partial(self._connected, checksum))
 
     def awaits(self, arrival: Arrival) -> bool:
         return 0 <= arrival.tag - self._tag < _MAX_AHEAD and arrival.tag not in self._arrivals
@@ -89,10 +90,24 @@ class Unpacker:
 
         def use(arrival: Arrival, slot: Slot, error: Exception | None) -> None:
             slot.release()
-            self._ready(error)
+            self._warm = True
+            if error or self.transport:
+                self._ready(error)
 
         self._uses.append(use)
         self._pair()
+
+    def on_opened(self, opened: Opened) -> None:
+        if self.transport or opened.first_tag != self._first_tag or opened.transport not in (*TRANSPORTS, "other"):
+            raise ProtocolError("an unexpected Opened")
+        self.transport, self.jobs.checks = opened.transport, opened.checksum
+        try:
+            self._ucx.require(self.transport)
+            self._lane.prepare(self.jobs)
+        except Exception as error:  # A kernel may fail to compile, too. Nobody should wait for the deadline.
+            return self._ready(error)
+        if self._warm:
+            self._ready(None)
 
     def on_chunk(self, flow: Inflow | None, chunk: Chunk) -> None:
         if chunk.tag < self._tag + len(self._uses):
@@ -107,15 +122,11 @@ class Unpacker:
         self._arrivals[arrival.tag] = arrival
         self._pair()
 
-    def _connected(self, lane: Lane, wishes: set[bool | None], error: Exception | None) -> None:
+    def _connected(self, checksum: bool | None, error: Exception | None) -> None:
         if error:
             return self._ready(error)
-        self.jobs.checks = True in wishes or (None in wishes and self.transport not in WITHIN_A_HOST)
-        try:
-            lane.prepare(self.jobs)
-        except Exception as failure:  # A kernel may fail to compile. Nobody should wait for the deadline.
-            return self._ready(failure)
-        self._send(OpenUcx(self._ucx.address, self._tag, self._buffer.chunk_bytes, self.jobs.checks))
+        end = ReceivingEnd(self._buffer.data.is_cuda, self._endpoint.lanes, self._mapping is not None)
+        self._send(OpenUcx(self._ucx.address, self._tag, self._buffer.chunk_bytes, checksum, end))
 
     def _pair(self) -> None:
         while self._uses and self._tag in self._arrivals:
