@@ -1,11 +1,15 @@
 import functools
 import os
+import tempfile
 
 import pytest
 
 pytest.register_assert_rewrite("tests.integration.workers")
 os.environ.setdefault("UCX_NET_DEVICES", "lo")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+# The digests of the tests' checkpoints stay out of the user's own cache.
+_ASSETS = tempfile.TemporaryDirectory(prefix="disagg-assets-")
+os.environ["HF_ASSETS_CACHE"] = _ASSETS.name
 
 
 def pytest_addoption(parser):

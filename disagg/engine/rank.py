@@ -26,6 +26,7 @@ from disagg.engine.watchdog import Watchdog
 from disagg.errors import DisaggError
 from disagg.models.checkpoint import Checkpoint
 from disagg.models.decoder import Decoder, Model
+from disagg.models.digest import check_unchanged
 from disagg.models.parallel import Parallel
 from disagg.models.weights import Weights
 from disagg.pool.batch import Row
@@ -69,6 +70,7 @@ def run(pipe: Pipe, model: Model, options: Options, seat: Seat) -> None:
     parallel.join(seat.store, seat.backend)
     weights = Weights(Checkpoint(model.folder), getattr(torch, model.dtype), seat.device)
     decoder = Decoder(model, weights, parallel, partial(pipe.send, m.LoadedLayer()))
+    check_unchanged(weights.checkpoint.files, model.stamps)
     del weights
     paging = Paging(seat.shard, options.block_size)
     watchdog = Watchdog(options.step_timeout, pipe.send)

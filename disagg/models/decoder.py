@@ -28,6 +28,8 @@ class Model:
     dtype: str
     stop_tokens: tuple[int, ...]
     identity: dict[str, str]
+    stamps: list[tuple[int, int, int]]
+    """Of the files that `identity` describes. A rank checks that it has loaded the same ones."""
 
 
 class Decoder:

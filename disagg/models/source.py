@@ -18,6 +18,7 @@ from disagg.geometry.kinds import Dtypes
 from disagg.models import tokenizer
 from disagg.models.checkpoint import Checkpoint
 from disagg.models.decoder import Model, verify
+from disagg.models.digest import stamps, weights_digest
 from disagg.models.families import FAMILIES
 
 
@@ -48,9 +49,11 @@ def open_model(name: str, device: str, dtype: str | None = None, state_dtype: st
     dtype = dtype or ("float32" if device == "cpu" else stored)
     spec = describe(Config(values), Dtypes(dtype, dtype, state_dtype))
     checkpoint = Checkpoint(folder)
-    model = Model(folder, SimpleNamespace(**values), spec, dtype, _stop_tokens(folder, text), {})
+    model = Model(
+        folder, SimpleNamespace(**values), spec, dtype, _stop_tokens(folder, text), {}, stamps(checkpoint.files)
+    )
     verify(model, checkpoint)
-    model.identity.update(weights=checkpoint.fingerprint(), **facts(values))
+    model.identity.update(weights=weights_digest(checkpoint.files), **facts(values))
     return model
 
 

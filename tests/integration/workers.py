@@ -26,12 +26,15 @@ class Workers:
         self.reference = functools.cache(seeded.reference)
 
     def start(self, folder, context, generation, target=rank.run, **options):
+        return self.pair(folder, context, generation, **options).start(target=target)
+
+    def pair(self, folder, context, generation, **options):
         layouts = Layout.parse(context), Layout.parse(generation)
         if self.multi_gpu and (ranks := sum(layout.ranks for layout in layouts)) > torch.cuda.device_count():
             pytest.skip(f"{context} to {generation} needs {ranks} GPUs; this host has {torch.cuda.device_count()}")
         defaults = {"expected_tokens": (512,) * 8, "max_batch_size": 8, "transfer_timeout": 60}
         model = open_model(str(folder), self.device, self.dtype)
-        return Pair(model, *layouts, Options(self.device, **defaults | options)).start(target=target)
+        return Pair(model, *layouts, Options(self.device, **defaults | options))
 
     def prompt(self, tokens, seed=0):
         return random.Random(seed).choices(range(211), k=tokens)

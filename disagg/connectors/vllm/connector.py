@@ -1,6 +1,6 @@
 """vLLM's interface. It builds this class once in its scheduler and once in each rank."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
@@ -12,10 +12,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
+from disagg.connectors.vllm.identity import identity
 from disagg.connectors.vllm.memory import Mappable
 from disagg.connectors.vllm.rank import Rank
 from disagg.connectors.vllm.scheduler import Orders, Scheduling
-from disagg.connectors.vllm.settings import read_settings, with_identity
+from disagg.connectors.vllm.settings import read_settings
 from disagg.connectors.vllm.stats import Metrics, Stats
 
 
@@ -70,7 +71,8 @@ class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
         return Mappable() if self._kv_transfer_config.is_kv_producer and self._settings.route != "ucx" else None
 
     def register_kv_caches(self, kv_caches: dict[str, Tensor]) -> None:
-        self._rank = Rank(self._vllm_config, self._groups, with_identity(self._settings, self._vllm_config), kv_caches)
+        settings = replace(self._settings, identity=identity(self._vllm_config))
+        self._rank = Rank(self._vllm_config, self._groups, settings, kv_caches)
 
     def get_handshake_metadata(self) -> Listening:
         return Listening(self._rank.sender.address if self._rank and self._rank.sender else "")

@@ -2,14 +2,10 @@
 
 import difflib
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from disagg.errors import DisaggError
-from disagg.geometry import hub
-from disagg.geometry.config import facts, load_config
-from disagg.models.checkpoint import Checkpoint
 from disagg.service.credentials import read_secrets, require_secret
 from disagg.sizes import parse_ports, parse_size
 from transceiver import Settings
@@ -47,15 +43,6 @@ def read_settings(config: Any) -> Settings:
     if settings.host in ("0.0.0.0", "::") and not settings.advertise:
         raise DisaggError(f"other servers cannot dial {settings.host}; give this host's address as host or advertise")
     return settings
-
-
-def with_identity(settings: Settings, config: Any) -> Settings:
-    """Two servers exchange a cache only if they have the same weights and config."""
-    model = config.model_config
-    folder = hub.local_path(model.model) or hub.cached(model.model, model.revision)
-    values = load_config(str(folder)).values | {"overrides": model.hf_overrides or None, "engine": "vLLM on the CPU"}
-    identity = facts(values) | {"weights": Checkpoint(folder, floats_only=False).fingerprint()}
-    return replace(settings, identity=identity | {"quantization": str(model.quantization)})
 
 
 def _refuse_unchecked(config: Any) -> None:
