@@ -12,8 +12,8 @@ import pytest
 from disagg.errors import DisaggError
 from disagg.geometry.builtin import GEOMETRIES
 from disagg.geometry.config import load_config
+from disagg.geometry.dtypes import cache_dtypes
 from disagg.geometry.families import describe
-from disagg.geometry.kinds import Dtypes
 from tests.caches import hybrid
 from transceiver import Layout, TransceiverError
 from transceiver import messages as m
@@ -101,7 +101,7 @@ def config(rng, folder):
     values = rng.choice(list(GEOMETRIES.values())) | {"num_nextn_predict_layers": 1}
     values = reshape(rng, rng.choice([values, {"text_config": values}]))
     (folder / "config.json").write_bytes(splice(rng, json.dumps(values).encode()))
-    spec = describe(load_config(str(folder)), Dtypes(), drafts=rng.random() < 0.3)
+    spec = describe(read := load_config(str(folder)), cache_dtypes(read), drafts=rng.random() < 0.3)
     assert plan(spec, Layout(), Layout(pp=2)) and spec.kv_bytes_per_token + spec.state_bytes > 0
 
 

@@ -19,7 +19,7 @@ class EngineFlags:
     dtype: Annotated[
         str | None, Option("--dtype", metavar="DTYPE", help="By default float32 on the CPU, the model's own on a GPU.")
     ] = None
-    state_dtype: options.StateDtype = "float32"
+    state_dtype: options.StateDtype = None
     device: options.Device = None
     route: options.Route = options.RouteName.auto
     pool_size: Annotated[
@@ -52,7 +52,7 @@ class EngineFlags:
         sizes = (self.pool_size, self.transfer_buffer_size)
         pool_bytes, buffer_bytes = (None if size is None else parse_size(size) for size in sizes)
         host_pool_bytes = parse_size(self.host_pool_size)
-        dtypes = options.dtype_name(self.dtype, 2) if self.dtype else None, options.dtype_name(self.state_dtype, 2)
+        dtypes = [name and options.dtype_name(name, 2) for name in (self.dtype, self.state_dtype)]
 
         from disagg.engine.processes import preload
 

@@ -7,9 +7,8 @@ from typing import Annotated
 from typer import Option
 
 from disagg.errors import DisaggError
+from disagg.geometry.dtypes import SHORT_NAMES
 from transceiver.cache import ITEM_BYTES
-
-_SHORT = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8": "float8_e4m3fn", "float8": "float8_e4m3fn"}
 
 
 class DeviceName(StrEnum):
@@ -46,7 +45,9 @@ Context = Annotated[str, Option(metavar="LAYOUT", help="The context worker's lay
 Generation = Annotated[str, Option(metavar="LAYOUT", help="The generation worker's layout.")]
 Device = Annotated[DeviceName | None, Option(help="Where models and pools live. By default a GPU, if there is one.")]
 Route = Annotated[RouteName, Option(help="auto maps the sender's pool where it can, and uses UCX elsewhere.")]
-StateDtype = Annotated[str, Option(metavar="DTYPE", help="The recurrent state's dtype.")]
+StateDtype = Annotated[
+    str | None, Option(metavar="DTYPE", help="The recurrent state's. By default the checkpoint's, or float32.")
+]
 BufferSize = Annotated[
     str | None, Option(metavar="SIZE", help="Each rank's cap on transfer buffers: 256MiB on a GPU, 16MiB on the CPU.")
 ]
@@ -58,7 +59,10 @@ Json = Annotated[bool, Option("--json", help="Print JSON alone.")]
 
 def dtype_name(text: str, narrowest: int = 1) -> str:
     """`narrowest` is the fewest bytes that an element may have."""
-    name, known = _SHORT.get(text.lower(), text.lower()), [n for n, size in ITEM_BYTES.items() if size >= narrowest]
+    name, known = (
+        SHORT_NAMES.get(text.lower(), text.lower()),
+        [n for n, size in ITEM_BYTES.items() if size >= narrowest],
+    )
     if name not in known:
         raise DisaggError(f"the dtype {text[:40]!r} is not supported here; use one of {', '.join(known)}")
     return name

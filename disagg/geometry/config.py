@@ -10,6 +10,7 @@ from disagg.errors import DisaggError
 from disagg.geometry import hub
 from disagg.geometry.builtin import GEOMETRIES
 
+QUANTISATION_FILE = "hf_quant_config.json"
 MAX_CONFIG_BYTES = 4 << 20
 MAX_LAYERS = 4096
 MAX_SIZE = 1 << 24
@@ -19,10 +20,15 @@ _NOT_MATHEMATICS = {"_name_or_path", "transformers_version", "architectures", "a
 class Config:
     """A text model's settings, with checked access."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, Any], folder: Path | None = None) -> None:
+        self.folder = folder
+        """Where the model's other files are, if it has any."""
         text = values.get("text_config")
-        self.values = {**values, **text} if isinstance(text, dict) else dict(values)
-        self.family = str(self.values.get("model_type")).removesuffix("_text")
+        self.values = dict(values)
+        if isinstance(text, dict):
+            # A text model with no dtype of its own has the whole model's.
+            self.values |= {name: value for name, value in text.items() if value or not name.endswith("dtype")}
+        self.family = str(model_type(self.values)).removesuffix("_text")
 
     def size(self, *names: str, default: int | None = None, least: int = 1, most: int = MAX_SIZE) -> int:
         """The first of these keys that is set."""
@@ -59,6 +65,13 @@ class Config:
         return [meanings[entry] for entry in entries]
 
 
+def model_type(values: Mapping[str, Any]) -> Any:
+    """`transformers` takes a Mistral with `layer_types` for a Ministral, some of whose layers may have no window."""
+    return (
+        "ministral" if values.get("model_type") == "mistral" and "layer_types" in values else values.get("model_type")
+    )
+
+
 def load_config(model: str) -> Config:
     """`model` is a config file, a folder, a built-in geometry's name or a Hugging Face id."""
     path = hub.local_path(model)
@@ -70,8 +83,9 @@ def load_config(model: str) -> Config:
             raise DisaggError(
                 f"{model!r} is no file, folder or built-in geometry; give a Hugging Face id or {', '.join(GEOMETRIES)}"
             )
-        path = hub.fetch(model, ["config.json"])
-    return Config(read_json(path / "config.json" if path.is_dir() else path))
+        path = hub.fetch(model, ["config.json", QUANTISATION_FILE])
+    file = path / "config.json" if path.is_dir() else path
+    return Config(read_json(file), file.parent if file.name == "config.json" else None)
 
 
 def read_json(path: Path, limit: int = MAX_CONFIG_BYTES) -> dict[str, Any]:

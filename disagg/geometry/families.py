@@ -6,7 +6,7 @@ from functools import partial
 
 from disagg.errors import DisaggError
 from disagg.geometry import kinds
-from disagg.geometry.config import MAX_LAYERS, Config
+from disagg.geometry.config import MAX_LAYERS, MAX_SIZE, Config
 from disagg.geometry.kinds import Dtypes
 from transceiver.cache import CacheSpec, Group
 
@@ -16,28 +16,54 @@ _MIXERS = {
     "linear_attention": "recurrent",
     "mamba": "recurrent",
 }
+_LETTERS = {"M": "recurrent", "*": "attention", "E": "", "-": ""}
 _WINDOWS = {"full_attention": "attention", "sliding_attention": "window"}
-_FOREIGN_KEYS = {"kv_lora_rank": ("deepseek_v2", "deepseek_v3", "kimi_k2", "kimi_linear"), "index_topk": ()}
+_FOREIGN_KEYS = {
+    "kv_lora_rank": ("deepseek_v2", "deepseek_v3", "kimi_k2", "kimi_linear"),
+    "sliding_window": ("mistral", "ministral", "gpt_oss"),
+    **dict.fromkeys(("index_topk", "attention_chunk_size", "num_kv_shared_layers", "kv_sharing_modes"), ()),
+    **dict.fromkeys(("per_layer_config", "block_configs", "use_bidirectional_attention"), ()),
+}
 """Each marks a kind of cache, and is listed with the families that we know to have it."""
+_DEFAULTS = {
+    "num_key_value_heads": dict.fromkeys(("mistral", "ministral", "nemotron_h", "gpt_oss", "falcon_h1", "jamba"), 8)
+    | {"lfm2": 8, "lfm2_moe": 8, "qwen3_next": 2, "qwen3_5": 4, "qwen3_5_moe": 2},
+    "sliding_window": {"mistral": 4096, "ministral": 4096},
+    "head_dim": {"gpt_oss": 64},
+    "mamba_d_ssm": {"falcon_h1": 1024},
+}
+"""What `transformers` takes for a key that is left out, by family, where that is not what it takes for a null."""
 
 
 def describe(config: Config, dtypes: Dtypes, drafts: bool = False) -> CacheSpec:
     """With `drafts` it has the layers for multi-token prediction too, which are like the model's attention layers."""
     if config.family not in FAMILIES:
         raise DisaggError(f"the model type {config.family[:60]!r} is not supported; use one of {', '.join(FAMILIES)}")
-    for name in _FOREIGN_KEYS:
-        if config.values.get(name) and config.family not in _FOREIGN_KEYS[name]:
-            raise DisaggError(
-                f"config.json has {name}, which changes the cache and is not supported for {config.family}"
-            )
+    defaults = {name: sizes[config.family] for name, sizes in _DEFAULTS.items() if config.family in sizes}
+    config = Config(defaults | config.values)
+    for name in _foreign_keys(config):
+        raise DisaggError(f"config.json has {name}, which changes the cache and is not supported for {config.family}")
     spec = FAMILIES[config.family](config, dtypes)
     return replace(spec, groups=(*spec.groups, _drafts(config, spec))) if drafts else spec
 
 
+def _foreign_keys(config: Config) -> list[str]:
+    """Those that are in force. `transformers` or vLLM would act on them, and this family's description would not."""
+    values = config.values
+    found = {name for name, families in _FOREIGN_KEYS.items() if values.get(name) and config.family not in families}
+    if "sliding_window" in found and (
+        values.get("layer_types")
+        or values.get("use_sliding_window") is False
+        or config.size("sliding_window") >= config.size("max_position_embeddings", default=MAX_SIZE + 1)
+    ):
+        found.remove("sliding_window")
+    return sorted(found) + ["is_causal=false"] * (values.get("is_causal") is False)
+
+
 def _drafts(config: Config, spec: CacheSpec) -> Group:
-    count = config.size("num_nextn_predict_layers", "mtp_num_hidden_layers", most=MAX_LAYERS)
-    pattern = config.values.get("mtp_hybrid_override_pattern") or "*"
-    if not spec.groups[0].per_token or str(pattern).strip("E-") != "*":
+    count = config.size("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", most=MAX_LAYERS)
+    mixers = _nemotron_layers(config, "mtp_") or ["attention"]
+    if not spec.groups[0].per_token or list(filter(None, mixers)) != ["attention"]:
         raise DisaggError("only layers for multi-token prediction with one attention layer each are supported")
     return kinds.for_drafts(replace(spec.groups[0], layers=tuple(range(spec.layers, spec.layers + count))))
 
@@ -49,19 +75,16 @@ def _llama(config: Config, dtypes: Dtypes) -> CacheSpec:
 
 
 def _mistral(config: Config, dtypes: Dtypes) -> CacheSpec:
-    """Every layer has the window, if there is one. Ministral's `layer_types` may exempt some."""
+    """Every layer has the window, if there is one. `layer_types` may exempt some."""
     layers = ["window"] * config.layers
-    if config.family == "ministral" and config.values.get("layer_types"):
+    if config.values.get("layer_types"):
         layers = _layer_types(config, _WINDOWS)
-    window = config.size("sliding_window", default=0 if "sliding_window" in config.values else 4096)
+    window = config.size("sliding_window", default=0)
     return _spec(config, dtypes, layers if window else ["attention"] * config.layers, window=window)
 
 
 def _nemotron_h(config: Config, dtypes: Dtypes) -> CacheSpec:
-    if config.values.get("layers_block_type"):
-        layers = config.kinds("layers_block_type", {**_MIXERS, "moe": "", "mlp": ""})
-    else:
-        layers = config.kinds("hybrid_override_pattern", {"M": "recurrent", "*": "attention", "E": "", "-": ""})
+    layers = _nemotron_layers(config) or config.kinds("hybrid_override_pattern", _LETTERS)
     mamba = kinds.mamba2(
         _where(layers, "recurrent"),
         dtypes,
@@ -72,6 +95,15 @@ def _nemotron_h(config: Config, dtypes: Dtypes) -> CacheSpec:
         kernel=config.size("mamba_d_conv", "conv_kernel"),
     )
     return _spec(config, dtypes, layers, mamba, head_dim=config.size("head_dim", "attention_head_dim", default=128))
+
+
+def _nemotron_layers(config: Config, prefix: str = "") -> list[str]:
+    """They are listed under one of three names, or else not at all."""
+    words = {**_MIXERS, "moe": "", "mlp": ""}
+    for name, meanings in (("layer_types", words), ("layers_block_type", words), ("hybrid_override_pattern", _LETTERS)):
+        if config.values.get(prefix + name):
+            return config.kinds(prefix + name, meanings)
+    return []
 
 
 def _qwen3_next(config: Config, dtypes: Dtypes) -> CacheSpec:

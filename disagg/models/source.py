@@ -12,7 +12,8 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from disagg.errors import DisaggError
 from disagg.geometry import hub
 from disagg.geometry.builtin import GEOMETRIES
-from disagg.geometry.config import Config, facts, load_config, read_json
+from disagg.geometry.config import QUANTISATION_FILE, Config, facts, load_config, model_type, read_json
+from disagg.geometry.dtypes import state_dtype
 from disagg.geometry.families import describe
 from disagg.geometry.kinds import Dtypes
 from disagg.models import tokenizer
@@ -22,7 +23,7 @@ from disagg.models.digest import stamps, weights_digest
 from disagg.models.families import FAMILIES
 
 
-def open_model(name: str, device: str, dtype: str | None = None, state_dtype: str = "float32") -> Model:
+def open_model(name: str, device: str, dtype: str | None = None, state: str | None = None) -> Model:
     """Check all that can be checked with no weights in memory. By default a CPU computes in fp32."""
     folder = hub.local_path(name)
     if (folder and not folder.is_dir()) or (not folder and name.lower() in map(str.lower, GEOMETRIES)):
@@ -34,7 +35,7 @@ def open_model(name: str, device: str, dtype: str | None = None, state_dtype: st
         raise DisaggError(
             f"the workers cannot run a {raw.family} model, though `plan` and the transceiver know its cache"
         )
-    if raw.values.get("quantization_config") or (folder and (folder / "hf_quant_config.json").exists()):
+    if raw.values.get("quantization_config") or (raw.folder and (raw.folder / QUANTISATION_FILE).exists()):
         raise DisaggError(f"{name!r} is quantised; use a bf16, fp16 or fp32 checkpoint")
     folder = (folder or hub.fetch(name, [*tokenizer.FILES, "model*.safetensors"])).resolve()
 
@@ -47,7 +48,7 @@ def open_model(name: str, device: str, dtype: str | None = None, state_dtype: st
     values["tie_word_embeddings"] = any(getattr(config, "tie_word_embeddings", False) for config in (whole, text))
     stored = str(text.dtype or whole.dtype or "bfloat16").removeprefix("torch.")
     dtype = dtype or ("float32" if device == "cpu" else stored)
-    spec = describe(Config(values), Dtypes(dtype, dtype, state_dtype))
+    spec = describe(Config(values), Dtypes(dtype, dtype, state or state_dtype(raw)))
     checkpoint = Checkpoint(folder)
     model = Model(
         folder, SimpleNamespace(**values), spec, dtype, _stop_tokens(folder, text), {}, stamps(checkpoint.files)
@@ -60,6 +61,7 @@ def open_model(name: str, device: str, dtype: str | None = None, state_dtype: st
 def _transformers_config(folder: Path) -> Any:
     transformers.logging.set_verbosity_error()
     values = read_json(folder / "config.json")
+    values["model_type"] = model_type(values)
     try:
         return transformers.CONFIG_MAPPING[values["model_type"]].from_dict(_floats(values))
     except Exception as error:  # Its validators raise many kinds.

@@ -82,6 +82,12 @@ def test_a_bad_checkpoint(generate, folder, spoil, cause):
     assert cause in generate("--prompt-ids", "5")
 
 
+def test_the_workers_keep_state_in_the_dtype_that_the_checkpoint_declares(folder):
+    configure(folder, mamba_ssm_cache_dtype="float16")
+    specs = [open_model(str(folder), "cpu", None, flag).spec for flag in (None, "float32")]
+    assert [spec.fields()["Mamba.state.dtype"] for spec in specs] == ["float16", "float32"]
+
+
 def test_identity_follows_weights_and_settings_but_not_the_folder(checkpoint, folder):
     def differences():
         original, copy = (open_model(str(path), "cpu").identity for path in (checkpoint("granite"), folder))

@@ -1,15 +1,19 @@
 """`disagg plan`, and the geometry behind it."""
 
 import json
+import re
+from contextlib import suppress
 
 import pytest
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 
+from disagg.errors import DisaggError
 from disagg.geometry.builtin import GEOMETRIES
 from disagg.geometry.config import Config, load_config
-from disagg.geometry.families import describe
+from disagg.geometry.families import FAMILIES, describe
 from disagg.geometry.kinds import Dtypes
-from tests.checkpoints import PUBLISHED
+from tests.checkpoints import CONFIGS, PUBLISHED
 
 SIZES = [
     ("Nemotron-3-Nano", "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", 6144, 49_082_368),
@@ -87,6 +91,95 @@ def test_each_component_has_its_own_dtype(plan):
     assert (result["kv_bytes_per_token"], result["state_bytes"]) == (3072, 23 * 2 * (64 * 64 * 128 + 3 * 6144))
 
 
+def write(folder, values, quantisation=None):
+    (folder / "config.json").write_text(json.dumps(values))
+    if quantisation:
+        (folder / "hf_quant_config.json").write_text(json.dumps(quantisation), "utf-8-sig")
+    return folder
+
+
+NANO, FP8 = GEOMETRIES["Nemotron-3-Nano"], {"dynamic": False, "num_bits": 8, "type": "float"}
+
+
+@pytest.mark.parametrize(
+    ("change", "quantisation", "dtypes"),
+    [
+        ({}, None, "bfloat16 bfloat16 float32"),
+        ({"quantization_config": {"kv_cache_scheme": FP8}}, None, "float8_e4m3fn bfloat16 float32"),
+        ({"quantization_config": {"kv_cache_quant_algo": "FP8"}}, None, "float8_e4m3fn bfloat16 float32"),
+        ({}, {"quantization": {"kv_cache_quant_algo": "FP8"}}, "float8_e4m3fn bfloat16 float32"),
+        ({"quantization_config": {"kv_cache_scheme": None}}, None, "bfloat16 bfloat16 float32"),
+        ({}, {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": None}}, "bfloat16 bfloat16 float32"),
+        ({"mamba_ssm_cache_dtype": "float16"}, None, "bfloat16 bfloat16 float16"),
+        ({"text_config": {"mamba_ssm_dtype": "bfloat16"}}, None, "bfloat16 bfloat16 bfloat16"),
+        ({"torch_dtype": "float32", "mamba_ssm_cache_dtype": "auto"}, None, "float32 float32 float32"),
+        ({"dtype": "float16", "text_config": {"dtype": None}}, None, "float16 float16 float32"),
+    ],
+)
+def test_declared_dtypes_count_unless_a_flag_overrides_them(plan, command, tmp_path, change, quantisation, dtypes):
+    kv, conv, state = dtypes.split()
+    flags, result = (
+        ("--kv-dtype", kv, "--dtype", conv, "--state-dtype", state),
+        plan(write(tmp_path, NANO | change, quantisation)),
+    )
+    assert result["kv_bytes_per_token"] == 3072 * {"float8_e4m3fn": 1, "float32": 4}.get(kv, 2)
+    assert result == plan("Nemotron-3-Nano", *flags) == plan(tmp_path / "config.json")
+    assert result["dtypes"] == {"kv": kv, "conv": conv, "state": state}
+    assert (
+        f"KV in {kv}, conv windows in {conv} and recurrent state in {state}"
+        in command("plan", "--model", tmp_path, *LAYOUTS)[1]
+    )
+    assert plan(tmp_path, "--dtype", "bf16", "--state-dtype", "fp32") == plan("Nemotron-3-Nano")
+
+
+def test_a_declared_dtype_that_we_cannot_count_needs_its_flag(plan, refused, tmp_path):
+    write(tmp_path, NANO, {"quantization": {"kv_cache_quant_algo": "NVFP4"}})
+    assert "hf_quant_config.json declares KV in NVFP4" in refused("plan", "--model", tmp_path, *LAYOUTS)
+    assert plan(tmp_path, "--kv-dtype", "fp8")["kv_bytes_per_token"] == 3072
+
+
+@pytest.mark.skipif(not (PUBLISHED / "more").exists(), reason="the published configs are not here")
+@pytest.mark.parametrize(("name", "kv"), [("Kimi-K2.5-NVFP4.json", 61 * 576), ("Nemotron-3-Nano-NVFP4", 3072)])
+def test_a_published_checkpoint_with_fp8_kv_counts_one_byte_a_value(plan, name, kv):
+    assert plan(PUBLISHED / "more" / name)["kv_bytes_per_token"] == kv
+
+
+def test_a_mistral_with_layer_types_keeps_its_full_layers(plan, tmp_path):
+    values = CONFIGS["ministral"] | {"model_type": "mistral"}
+    assert sum(each["kv_bytes"] for each in plan(write(tmp_path, values))["transfers"]) == (40 + 40 + 100) * 64
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"kimi_k2"}))
+def test_a_key_that_is_left_out_or_null_means_what_it_does_to_transformers(family):
+    """Or else the config is refused. It is never read as another cache."""
+    kind = transformers.CONFIG_MAPPING[family + "_text" * family.startswith("qwen3_5")]
+    whole = kind().to_dict() | {"num_attention_heads": 16, "num_key_value_heads": 1, "hidden_size": 1024}
+    whole |= {"layer_types": ["conv", "full_attention"] * 16} if family.startswith("lfm2") else {}
+    whole |= {"mamba_d_head": "auto"} if "mamba_d_head" in whole else {}
+    whole |= {"layer_types": ["mamba", "attention"] * 16} if family == "granitemoehybrid" else {}
+    compared = 0
+    for key in (key for key in whole if re.search("head|layer|window|mamba|conv|linear|ssm|groups|lora", key)):
+        for values in ({k: v for k, v in whole.items() if k != key}, whole | {key: None}):
+            try:
+                ours = describe(Config(values), Dtypes())
+            except DisaggError:
+                continue
+            with suppress(StrictDataclassError, TypeError):
+                assert ours == describe(Config(kind.from_dict(dict(values)).to_dict()), Dtypes()), key
+                compared += 1
+    assert compared >= 2
+
+
+def test_a_window_that_is_not_in_force_changes_nothing(plan, tmp_path):
+    llama = GEOMETRIES["Llama-3.1-8B"] | {"sliding_window": 4096}
+    for off in ({"use_sliding_window": False}, {"max_position_embeddings": 4096}, {"sliding_window": None}):
+        assert plan(write(tmp_path, llama | off)) == plan("Llama-3.1-8B")
+
+
+def test_nemotron_may_call_its_layers_layer_types(plan, tmp_path):
+    assert plan(write(tmp_path, NANO | {"layer_types": ["mamba", "attention", "moe"]}))["kv_bytes_per_token"] == 1024
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_as_windows_saves_it(plan, tmp_path, encoding):
     text = json.dumps(GEOMETRIES["Qwen3.5-27B"], indent=2)
@@ -104,6 +197,12 @@ def test_the_table_names_ranks_and_sizes(command):
     [
         ({"model_type": "deepseek_v32"}, "'deepseek_v32' is not supported; use one of llama"),
         ({"kv_lora_rank": 512}, "has kv_lora_rank, which changes the cache"),
+        ({"sliding_window": 512}, "has sliding_window, which changes the cache and is not supported for nemotron_h"),
+        ({"attention_chunk_size": 8192}, "has attention_chunk_size"),
+        ({"num_kv_shared_layers": 2}, "has num_kv_shared_layers"),
+        ({"per_layer_config": {"5": {"num_key_value_heads": 4}}}, "has per_layer_config"),
+        ({"is_causal": False}, "has is_causal=false"),
+        ({"mamba_ssm_cache_dtype": "int8"}, "give --state-dtype"),
         ({"model_type": "llama", "layer_types": ["mamba"]}, "'mamba' in layer_types"),
         ({"model_type": "\x1b[31m"}, r"'\x1b[31m' is not supported"),
         ({"mamba_num_heads": None}, "no mamba_num_heads"),

@@ -1,6 +1,7 @@
 """Every family through real workers, against transformers."""
 
 import json
+import shutil
 
 import pytest
 
@@ -58,6 +59,14 @@ def test_other_ways_to_save_a_checkpoint(workers, tmp_path, name, options):
     folder = checkpoints.save(checkpoints.CONFIGS[name], tmp_path, **options)
     with workers.start(folder, "tp=2", "tp=1", block_size=5, buffer_tokens=3, overlap=False) as pair:
         workers.check(pair, workers.prompt(40))
+
+
+def test_a_mistral_with_layer_types_answers_as_in_transformers(workers, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("ministral"), tmp_path / "model")
+    values = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(values | {"model_type": "mistral"}))
+    with workers.start(folder, "tp=1", "tp=1") as pair:
+        workers.check(pair, workers.prompt(100))
 
 
 SHRUNK = {

@@ -1,0 +1,49 @@
+"""The dtypes that a checkpoint declares for its cache."""
+
+from typing import Any
+
+from disagg.errors import DisaggError
+from disagg.geometry.config import QUANTISATION_FILE, Config, read_json
+from disagg.geometry.kinds import Dtypes
+from transceiver.cache import ITEM_BYTES
+
+SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8_e5m2": "float8_e5m2"}
+SHORT_NAMES |= dict.fromkeys(("fp8", "float8", "fp8_e4m3"), "float8_e4m3fn")
+
+
+def cache_dtypes(config: Config, kv: str | None = None, conv: str | None = None, state: str | None = None) -> Dtypes:
+    """Each is the one given, or else the checkpoint's, or else the usual one."""
+    conv = conv or _declared(config, ("dtype", "torch_dtype"), "--dtype") or Dtypes().conv
+    return Dtypes(kv or _quantised_kv(config) or conv, conv, state or state_dtype(config))
+
+
+def state_dtype(config: Config) -> str:
+    return _declared(config, ("mamba_ssm_cache_dtype", "mamba_ssm_dtype"), "--state-dtype") or Dtypes().state
+
+
+def _declared(config: Config, keys: tuple[str, ...], flag: str) -> str | None:
+    for key in keys:
+        if (value := config.values.get(key)) not in (None, "auto"):
+            return _known(value, f"config.json has {key}={value!r:.60}", flag)
+    return None
+
+
+def _quantised_kv(config: Config) -> str | None:
+    """ModelOpt and compressed-tensors declare it in config.json, and older ModelOpt in a file of its own."""
+    places = [("config.json", config.values.get(key)) for key in ("quantization_config", "compression_config")]
+    if config.folder and (config.folder / QUANTISATION_FILE).exists():
+        places.append((QUANTISATION_FILE, read_json(config.folder / QUANTISATION_FILE)))
+    for file, settings in places:
+        for table in (settings, settings.get("quantization")) if isinstance(settings, dict) else ():
+            for key in ("kv_cache_scheme", "kv_cache_quant_algo"):
+                if isinstance(table, dict) and (value := table.get(key)) and str(value).lower() != "none":
+                    name = f"{value.get('type')}{value.get('num_bits')}" if isinstance(value, dict) else value
+                    return _known(name, f"{file} declares KV in {name!s:.60}", "--kv-dtype")
+    return None
+
+
+def _known(value: Any, declaration: str, flag: str) -> str:
+    name = str(value).lower().removeprefix("torch.")
+    if (name := SHORT_NAMES.get(name, name)) not in ITEM_BYTES:
+        raise DisaggError(f"{declaration}, which is not supported; give {flag} with one of {', '.join(ITEM_BYTES)}")
+    return name
