@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
@@ -12,6 +12,7 @@ from disagg.geometry import hub
 from disagg.geometry.config import load_config
 from disagg.models.tokenizer import FILES, open_tokenizer, vocabulary_digest
 from disagg.service.errors import Failure
+from disagg.service.router.chat import ALIAS_LENGTH, Chat, Messages
 
 _NO_LIMIT, _CHARACTERS_PER_TOKEN = 1 << 20, 6
 _MAX_UNDECODED = 64
@@ -39,7 +40,8 @@ class Language:
 
         self.backend.no_truncation()
         self.backend.no_padding()
-        self._longest_token = max(map(len, self.tokenizer.get_vocab()))
+        self._chat = Chat(self.tokenizer) if self.tokenizer.chat_template else None
+        self._longest_token = max(ALIAS_LENGTH, *map(len, self.tokenizer.get_vocab()))
         added = self.backend.get_added_tokens_decoder()
         self.special = {token.content: id for id, token in added.items() if token.special}
         self.special_ids = set(self.special.values())
@@ -51,18 +53,10 @@ class Language:
     def end_of_turn(self) -> list[int]:
         return [] if self.tokenizer is None or self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]
 
-    def encode(self, text: str, limit: int, special_tokens: bool = True) -> list[int]:
-        """This lets other threads run. A text is refused as soon as its beginning is over `limit` tokens."""
+    def encode(self, text: str, limit: int) -> list[int]:
+        """A raw prompt, in which a special token counts as one."""
         self._need_tokenizer("prompt")
-        length = _CHARACTERS_PER_TOKEN * limit
-        while True:
-            (encoding,) = self.backend.encode_batch_fast([text[:length]], add_special_tokens=special_tokens)
-            if length >= len(text):
-                return encoding.ids
-            # The cut may have broken the last token into its bytes.
-            if len(encoding) > limit + 4 * self._longest_token:
-                raise Failure("too_long", f"a prompt of {len(text)} characters is over the limit of {limit} tokens")
-            length *= 2
+        return self._encode(self.backend, text, limit, add_special_tokens=True)
 
     def stop_tokens(self, stops: Sequence[str]) -> list[int]:
         """A special token has no text in an answer, so it stops one by its id."""
@@ -72,14 +66,23 @@ class Language:
             raise Failure("unsupported_parameter", "a stop string may be a special token, but not contain one", "stop")
         return [self.special[stop] for stop in stops if stop in self.special]
 
-    def encode_chat(self, messages: list[dict[str, str]], limit: int) -> list[int]:
-        if not self._need_tokenizer("messages").chat_template:
+    def encode_chat(self, messages: Messages, limit: int) -> list[int]:
+        self._need_tokenizer("messages")
+        if not self._chat:
             raise Failure("invalid_request", "this model has no chat template; use /v1/completions", "messages")
-        try:
-            text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        except Exception as error:  # A template may raise anything.
-            raise Failure("invalid_request", f"the model's chat template refuses this: {error}", "messages") from error
-        return self.encode(text, limit, special_tokens=False)
+        return self._chat.encode(messages, partial(self._encode, limit=limit, add_special_tokens=False))
+
+    def _encode(self, backend: Any, text: str, limit: int, add_special_tokens: bool) -> list[int]:
+        """This lets other threads run. A text is refused as soon as its beginning is over `limit` tokens."""
+        length = _CHARACTERS_PER_TOKEN * limit
+        while True:
+            (encoding,) = backend.encode_batch_fast([text[:length]], add_special_tokens=add_special_tokens)
+            if length >= len(text):
+                return encoding.ids
+            # The cut may have broken the last token into its bytes.
+            if len(encoding) > limit + 4 * self._longest_token:
+                raise Failure("too_long", f"a prompt of {len(text)} characters is over the limit of {limit} tokens")
+            length *= 2
 
     def _token_bytes(self, id: int) -> bytes:
         """A token may hold only part of a character."""
@@ -93,11 +96,10 @@ class Language:
             return bytes(map(self._byte_of.__getitem__, piece))
         return text.encode()
 
-    def _need_tokenizer(self, parameter: str) -> Any:
+    def _need_tokenizer(self, parameter: str) -> None:
         if self.tokenizer is None:
             message = "this model has no tokenizer; send token ids to /v1/completions"
             raise Failure("invalid_request", message, parameter)
-        return self.tokenizer
 
 
 class Transcript:
