@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from transceiver.settings import Settings
     from transceiver.tensors import register, zeros
 
+__version__ = "0.1.0"
 __all__ = [
     "CacheSpec", "Cancelled", "Component", "Corrupted", "Group", "Incoming", "Incompatible", "Layout", "LeaseLost",
     "Memory", "Outgoing", "PeerLost", "Receiver", "Secret", "Sender", "Settings", "SetupError", "Shard", "TimedOut",

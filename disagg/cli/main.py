@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -10,6 +10,7 @@ from disagg.cli import bench, bench_serve, demo, doctor, generate, plan, secret,
 from disagg.cli.output import printable
 from disagg.cli.settings import Configurable
 from disagg.errors import DisaggError
+from transceiver import __version__
 from transceiver.errors import TransceiverError
 
 _EXTRAS = {
@@ -30,6 +31,19 @@ for command in (serve.serve, serve.worker, serve.router):
 app.add_typer(secret.app, name="secret")
 bench.app.command()(bench_serve.serve)
 app.add_typer(bench.app, name="bench")
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"disagg {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Declares the options that belong to no subcommand."""
 
 
 def main() -> None:

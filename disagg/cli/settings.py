@@ -4,7 +4,7 @@ import difflib
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import typer
 
@@ -12,59 +12,96 @@ from disagg.errors import DisaggError
 
 PREFIX = "DISAGG_"
 _MAX_BYTES = 1 << 18
-_NULLS = ("", "~", "null", "Null", "NULL")
+_NULLS = ("~", "null", "Null", "NULL")
+_SWITCHES = dict.fromkeys(("1", "true", "t", "yes", "y", "on"), True)
+_SWITCHES |= dict.fromkeys(("0", "false", "f", "no", "n", "off"), False)
 _ONLY_IN_THE_ENVIRONMENT = ("secret", "api_key")
 """Flags show in the process list, and settings files get shared."""
+
+
+class Name(NamedTuple):
+    """One of an option's flags, as a setting. A switch has two, such as `reuse` and `no_reuse`."""
+
+    option: Any
+    negated: bool
 
 
 class Configurable(typer.core.TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         given, _, _ = self.make_parser(ctx).parse_args(list(args))
-        parameters = {parameter.name: parameter for parameter in self.params if parameter.name}
         if not given.get("help"):
-            for name, parameter in parameters.items():
-                parameter.envvar = PREFIX + name.upper() if PREFIX + name.upper() in _ours() else None
             commands = [each for each in ctx.parent.command.commands.values() if isinstance(each, Configurable)]
-            _check_environment({p.name or "" for each in commands for p in each.params} | {*_ONLY_IN_THE_ENVIRONMENT})
-            if path := given.get("config") or os.environ.get(f"{PREFIX}CONFIG"):
-                del parameters["config"]
-                ctx.default_map = _read(Path(path).expanduser(), parameters)
+            _check_environment({name for each in commands for name in _names(each)} | {*_ONLY_IN_THE_ENVIRONMENT})
+            names = _names(self)
+            environment = _from_environment(names)
+            path = given.get("config") or environment.get("config")
+            del names["config"]
+            ctx.default_map = (_from_file(Path(path).expanduser(), names) if path else {}) | environment
         return super().parse_args(ctx, args)
 
 
-def _ours() -> list[str]:
+def _names(command: Any) -> dict[str, Name]:
+    return {
+        flag.lstrip("-").replace("-", "_"): Name(option, flag in option.secondary_opts)
+        for option in command.params
+        for flag in (*option.opts, *option.secondary_opts)
+    }
+
+
+def _set(settings: dict[str, Any], name: Name, value: Any, where: str) -> None:
+    """Values stay text and are read as flags are, so that YAML cannot turn `no` or `12:30` into something else."""
+    option = name.option
+    if option.is_flag:
+        if (on := _SWITCHES.get(value.strip().lower())) is None:
+            raise DisaggError(f"{where} is a switch; set it to true or false")
+        value = on != name.negated
+    if settings.setdefault(option.name, value) != value:
+        raise DisaggError(f"{where} contradicts the setting of its opposite; keep one")
+
+
+def _variables() -> dict[str, str]:
     """Kubernetes sets DISAGG_PORT=tcp://... for a Service named disagg."""
-    return [name for name, value in os.environ.items() if name.startswith(PREFIX) and not value.startswith("tcp://")]
+    return {
+        variable: value
+        for variable, value in os.environ.items()
+        if variable.startswith(PREFIX) and not ("_PORT" in variable and value.startswith("tcp://"))
+    }
 
 
 def _check_environment(names: set[str]) -> None:
     """Kubernetes and scripts set variables of their own with our prefix, so only a near miss is a mistake."""
-    for variable in _ours():
-        name = variable.removeprefix(PREFIX).lower()
-        if name not in names:
-            for near in difflib.get_close_matches(name, names, 1, 0.8):
-                raise DisaggError(f"there is no setting {variable}; did you mean {PREFIX}{near.upper()}?")
+    for variable in _variables().keys() - {PREFIX + name.upper() for name in names}:
+        for near in difflib.get_close_matches(variable.removeprefix(PREFIX).lower(), names, 1, 0.8):
+            raise DisaggError(f"there is no setting {variable}; did you mean {PREFIX}{near.upper()}?")
 
 
-def _read(path: Path, parameters: dict[str, Any]) -> dict[str, str | list[str]]:
-    """Values stay text and are read as flags are, so that YAML cannot turn `no` or `12:30` into something else."""
+def _from_environment(names: dict[str, Name]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for variable, value in _variables().items():
+        if value and (name := names.get(variable.removeprefix(PREFIX).lower())):
+            _set(settings, name, value.split() if name.option.multiple else value, variable)
+    return settings
+
+
+def _from_file(path: Path, names: dict[str, Name]) -> dict[str, Any]:
     import yaml
 
-    where, settings = repr(str(path)), dict[str, Any]()
+    settings, seen = dict[str, Any](), set[str]()
     for key, value in _entries(path):
         name = str(key.value).lstrip("-").replace("-", "_") if isinstance(key, yaml.ScalarNode) else "?"
-        at = f"{where}, line {key.start_mark.line + 1}"
-        if name not in parameters:
-            raise DisaggError(f"{at}: there is no setting {name[:60].replace('_', '-')!r}; {_advice(name, parameters)}")
-        if name in settings:
+        at = f"{str(path)!r}, line {key.start_mark.line + 1}"
+        if name not in names:
+            raise DisaggError(f"{at}: there is no setting {name[:60].replace('_', '-')!r}; {_advice(name, names)}")
+        if name in seen:
             raise DisaggError(f"{at}: {key.value} is set twice; keep one")
-        many = parameters[name].multiple
+        seen.add(name)
+        many = names[name].option.multiple
         items = value.value if many and isinstance(value, yaml.SequenceNode) else [value]
         if not all(isinstance(item, yaml.ScalarNode) for item in items):
             raise DisaggError(f"{at}: give {key.value} {'a list of plain values' if many else 'one plain value'}")
-        texts = [item.value for item in items if item.style or item.value not in _NULLS]
-        settings[name] = texts if many else next(iter(texts), None)
-    return {name: value for name, value in settings.items() if value}
+        if texts := [item.value for item in items if item.value and (item.style or item.value not in _NULLS)]:
+            _set(settings, names[name], texts if many else texts[0], f"{at}: {key.value}")
+    return settings
 
 
 def _entries(path: Path) -> list[tuple[Any, Any]]:

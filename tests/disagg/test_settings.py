@@ -1,10 +1,12 @@
 """Settings from flags, the environment and a file, and the refusals that come before anything starts."""
 
 import stat
+from pathlib import Path
 
 import pytest
 import typer
 
+import transceiver
 from disagg.cli.main import app
 from disagg.service.credentials import read_secrets
 
@@ -51,6 +53,68 @@ def test_a_mistake_in_the_file_is_named(refused, tmp_path, text, words):
     (tmp_path / "a.yaml").write_text(text)
     line = refused(*WORKER, "--config", tmp_path / "a.yaml")
     assert words in line and "do not show" not in line
+
+
+def every_flag():
+    commands = typer.main.get_command(app).commands
+    return [
+        (name, flag, option)
+        for name in ("serve", "worker", "router")
+        for option in commands[name].params
+        for flag in (*option.opts, *option.secondary_opts)
+        if flag != "--config"
+    ]
+
+
+def test_every_flag_means_the_same_as_a_variable_and_in_the_file(tmp_path, monkeypatch):
+    needed = {"serve": ["--model", "--context", "--generation"], "worker": ["--model", "--role"], "router": ["--model"]}
+    choices = {
+        "--role": "generation",
+        "--device": "cpu",
+        "--route": "ucx",
+        "--engine": "vllm",
+        "--require-transport": "shm",
+    }
+    assert {"--no-reuse", "--no-overlap", "--no-checksum", "--no-cuda-graphs"} < {flag for _, flag, _ in every_flag()}
+    for command, flag, option in every_flag():
+        others = [word for each in needed[command] if each != flag for word in (each, "context")]
+        value = "1" if option.is_flag else choices.get(flag, "7")
+        expected = parsed(command, *others, flag, *[value] * (not option.is_flag))
+        (tmp_path / "a.yaml").write_text(f"{flag[2:]}: {value}")
+        assert parsed(command, *others, "--config", tmp_path / "a.yaml") | {"config": None} == expected, flag
+        with monkeypatch.context() as patch:
+            patch.setenv(f"DISAGG_{flag[2:].replace('-', '_').upper()}", value)
+            assert parsed(command, *others) == expected, flag
+
+
+def test_a_switch_and_its_opposite_are_one_setting(refused, tmp_path, monkeypatch):
+    (tmp_path / "a.yaml").write_text("no-reuse: true\nno-overlap: false\ncuda-graphs: off")
+    got = parsed(*WORKER, "--config", tmp_path / "a.yaml")
+    assert (got["reuse"], got["overlap"], got["cuda_graphs"]) == (False, True, False)
+    monkeypatch.setenv("DISAGG_NO_REUSE", "0")
+    assert parsed(*WORKER, "--config", tmp_path / "a.yaml")["reuse"] and not parsed(*WORKER, "--no-reuse")["reuse"]
+    monkeypatch.setenv("DISAGG_REUSE", "0")
+    assert "contradicts" in refused(*WORKER)
+    monkeypatch.setenv("DISAGG_NO_REUSE", "perhaps")
+    assert "DISAGG_NO_REUSE is a switch" in refused(*WORKER)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "words"),
+    [
+        ("DISAGG_LISTEN", "tcp://127.0.0.1:9000", "cannot read the address"),
+        ("DISAGG_pool_size", "1GB", "did you mean DISAGG_POOL_SIZE?"),
+        ("DISAGG_MAX_QUEUE", "many", "max-queue"),
+    ],
+)
+def test_a_variable_that_cannot_be_used_is_not_passed_over(refused, monkeypatch, variable, value, words):
+    monkeypatch.setenv(variable, value)
+    assert words in refused(*WORKER)
+
+
+def test_the_command_and_the_library_give_the_changelogs_version(command):
+    assert command("--version") == (0, f"disagg {transceiver.__version__}\n", "")
+    assert f"## {transceiver.__version__}" in (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
 
 
 def test_a_misspelt_variable_is_named(refused, monkeypatch):
