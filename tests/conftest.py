@@ -4,7 +4,7 @@ import tempfile
 
 import pytest
 
-pytest.register_assert_rewrite("tests.integration.workers")
+pytest.register_assert_rewrite("tests.integration.workers", "tests.integration.routes")
 os.environ.setdefault("UCX_NET_DEVICES", "lo")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 # The digests of the tests' checkpoints stay out of the user's own cache.

@@ -43,10 +43,6 @@ class Claims:
         self._aliases = np.array(sorted([*own, *aliases]), np.int64)
         self._starts = np.cumsum([0, *pages], dtype=np.int64)
         self._counts, self._no_counts = np.zeros((2, self._starts[-1]), np.int64)
-        # Load the compiled code now, and not in the first request.
-        nothing = Claim(np.empty(0, np.int32), np.zeros((len(pages), 3), np.int64), WRITE)
-        self.take(nothing)
-        self.release(nothing)
 
     def take(self, claim: Claim) -> Conflict | None:
         """It takes all the pages, or else none."""
@@ -60,6 +56,13 @@ class Claims:
 
     def release(self, claim: Claim) -> None:
         _add(self._counts, self._starts, claim.pages, claim.bounds, _CLAIMED, -claim.use)
+
+
+def load() -> None:
+    """Load the compiled code now, and not in the first request."""
+    claims, nothing = Claims([0], ()), Claim(np.empty(0, np.int32), np.zeros((1, 3), np.int64), WRITE)
+    claims.take(nothing)
+    claims.release(nothing)
 
 
 @compiled()

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from transceiver import overlap
+from transceiver import claims, overlap, placement
 from transceiver.claims import READ, WRITE, Claim, Claims, Conflict
 from transceiver.errors import SetupError
 from transceiver.layout import Shard
-from transceiver.placement import Placement, Region, Tables, load
+from transceiver.placement import Placement, Region, Tables
 
 
 class Memory:
@@ -39,7 +39,8 @@ class Memory:
         self._deals = [shard.deal(group) for group in shard.spec.groups]
         self._tensors, self._storages = (*arenas, *owners), [arena.untyped_storage() for arena in arenas]
         self._registered_place = self._place()
-        load()
+        claims.load()
+        placement.load()
 
     def check_in_place(self) -> None:
         """The kernels hold bare addresses, and PyTorch frees the old memory when it moves a tensor's storage."""

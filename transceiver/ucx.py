@@ -36,6 +36,14 @@ def set_defaults() -> None:
         os.environ.setdefault(name, value)
 
 
+def load() -> None:
+    """Load UCX's libraries, which takes a third of a second. A process may fork after this, and before a context."""
+    set_defaults()
+    import libucx
+
+    libucx.load_library()
+
+
 class Arrival(NamedTuple):
     """A message that waits at its sender. The send ends only once it is passed to `receive`."""
 

@@ -39,7 +39,7 @@ def preload() -> None:
     os.environ.setdefault("PYTHONSAFEPATH", "1")
     # OpenMP's idle threads would spin, and two workers on the same cores would then slow each other several times over.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    multiprocessing.set_forkserver_preload(["disagg.engine.rank"])
+    multiprocessing.set_forkserver_preload(["disagg.engine.preloaded"])
     resource_tracker.ensure_running()
     # It inherits this mask, as do the children. A signal to the whole group then reaches only us, and we end them.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])

@@ -1,6 +1,7 @@
 """The allocator and real stores, against a simple model: every page is stamped with the prefix that it stands for."""
 
 import random
+from itertools import product
 
 import numpy as np
 import pytest
@@ -31,6 +32,7 @@ class Worker:
         self.allocator, self.cache = self.sizing.allocators[0], self.sizing.allocators[0].cache
         pools = [Pool(paging, pages * page, torch.device("cpu")) for paging in pagings]
         self.stores = [Store(pool, options.host_pool_bytes) for pool in pools]
+        self.words = [pool.data.view(torch.int64).view(pool.capacity, -1).numpy() for pool in pools]
         self.running, self.keys, self.actions = {}, map(str, range(10**9)), []
 
     def admit(self, prompt, salt="", more=0, commit=True, computes=False):
@@ -92,30 +94,29 @@ class Worker:
             assert used - fixed == store.pool.capacity - store.pool.free
 
     def places(self, holding, start, stop, state_at, whole):
-        """(memory, pages, word, the tokens that it stands for), for those tokens' KV and for the state."""
-        for store in self.stores:
-            data = store.pool.data.view(torch.int64).view(store.pool.capacity, -1).numpy()
-            for g, (group, width) in enumerate(zip(self.spec.groups, store.pool.paging.pages_per_block, strict=True)):
-                table = store.tables(holding.key)[g]
+        """(memory, index, stamps), for those tokens' KV and for the state. A stamp goes on each page of its block."""
+        stamps = np.array([self.stamp(holding, token + 1) for token in range(start, stop)], np.int64)
+        for store, data in zip(self.stores, self.words, strict=True):
+            tables = zip(store.tables(holding.key), store.pool.paging.pages_per_block, strict=True)
+            for group, (table, width) in zip(self.spec.groups, tables, strict=True):
                 if not group.per_token:
-                    yield from ((data, table[:width], 0, at) for at in state_at)
-                    continue
-                for token in range(max(start, group.first_token(stop if whole else start)), stop):
-                    yield data, table[token // B * width :][:width], token % B, token + 1
+                    yield from ((data, (table[:width], 0), self.stamp(holding, at)) for at in state_at)
+                elif width:
+                    tokens = np.arange(max(start, group.first_token(stop if whole else start)), stop)[:, None]
+                    yield data, (table[tokens // B * width + np.arange(width)], tokens % B), stamps[tokens - start]
 
     def stamp(self, holding, tokens):
         return hash((holding.salt, *holding.text[:tokens]))
 
     def verify(self, holding, tokens):
-        for data, pages, word, at in self.places(holding, 0, tokens, [tokens] * (tokens > 0), True):
-            assert (data[pages, word] == self.stamp(holding, at)).all()
+        for data, index, stamps in self.places(holding, 0, tokens, [tokens] * (tokens > 0), True):
+            assert (data[index] == stamps).all()
 
     def write(self, holding, start, stop, state_at, snapshots):
-        for data, pages, word, at in self.places(holding, start, stop, state_at, holding.arriving):
-            data[pages, word] = self.stamp(holding, at)
+        for data, index, stamps in self.places(holding, start, stop, state_at, holding.arriving):
+            data[index] = stamps
         for at, items in snapshots.items():
-            for store, item in ((store, item) for store in self.stores for item in items):
-                data = store.pool.data.view(torch.int64).view(store.pool.capacity, -1).numpy()
+            for (store, data), item in product(zip(self.stores, self.words, strict=True), items):
                 data[store.pages(item.group, item.number), 0] = self.stamp(holding, at)
 
     def cached(self):

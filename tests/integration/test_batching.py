@@ -14,40 +14,42 @@ pytestmark = pytest.mark.workers
 
 
 @pytest.mark.parametrize("name", [pytest.param("nemotron-moe", marks=pytest.mark.gpu), "qwen3-next"])
-def test_requests_that_join_a_running_batch_answer_as_they_do_alone(workers, checkpoint, name, route):
+def test_requests_that_join_a_running_batch_answer_as_they_do_alone(workers, checkpoint, name):
     prompts = [workers.prompt(tokens, seed=tokens) for tokens in (33, 1, 90, 16, 47, 5)]
-    with workers.start(checkpoint(name), "tp=2", "pp=2", spoil.run_in_nan, route=route, buffer_bytes=2048) as pair:
-        alone = [workers.check(pair, prompt, 12) for prompt in prompts]
-        runner = pair.submit(workers.prompt(3), 500, ignore_eos=True)
-        while len(runner.tokens) < 3:
-            pair.poll()
-        together = [pair.submit(prompt, 12, ignore_eos=True) for prompt in prompts]
-        for prompt, answer, single in zip(prompts, together, alone, strict=True):
-            pair.wait(answer)
-            assert max(token.batch_size for token in answer.tokens) > 1
-            assert workers.gap(pair, prompt, answer) < workers.tolerance
-            if workers.dtype == "float32":
-                expected = pytest.approx([token.logprob for token in single.tokens], abs=1e-4)
-                assert [token.logprob for token in answer.tokens] == expected
-        pair.abort(runner)
-        with pytest.raises(DisaggError, match="aborted"):
-            pair.wait(runner)
-        assert workers.gap(pair, workers.prompt(3), runner) < workers.tolerance
+    with workers.start_for_both_routes(checkpoint(name), "tp=2", "pp=2", spoil.run_in_nan, buffer_bytes=2048) as pair:
+        for _ in pair.each_route():
+            alone = [workers.check(pair, prompt, 12) for prompt in prompts]
+            runner = pair.submit(workers.prompt(3), 500, ignore_eos=True)
+            while len(runner.tokens) < 3:
+                pair.poll()
+            together = [pair.submit(prompt, 12, ignore_eos=True) for prompt in prompts]
+            for prompt, answer, single in zip(prompts, together, alone, strict=True):
+                pair.wait(answer)
+                assert max(token.batch_size for token in answer.tokens) > 1
+                assert workers.gap(pair, prompt, answer) < workers.tolerance
+                if workers.dtype == "float32":
+                    expected = pytest.approx([token.logprob for token in single.tokens], abs=1e-4)
+                    assert [token.logprob for token in answer.tokens] == expected
+            pair.abort(runner)
+            with pytest.raises(DisaggError, match="aborted"):
+                pair.wait(runner)
+            assert workers.gap(pair, workers.prompt(3), runner) < workers.tolerance
 
 
-def test_requests_take_turns_in_pools_that_fit_one(workers, checkpoint, route):
+def test_requests_take_turns_in_pools_that_fit_one(workers, checkpoint):
     folder = checkpoint("nemotron-moe")
-    with workers.start(folder, "tp=2", "pp=2", route=route, max_batch_size=1, expected_tokens=(64,)) as pair:
-        prompts = [workers.prompt(56, seed) for seed in range(4)]
-        answers = [pair.submit(prompt, 8, ignore_eos=True) for prompt in prompts]
-        pair.abort(answers[2])
-        for prompt, answer in zip(prompts, answers, strict=True):
-            if answer is answers[2]:
-                with pytest.raises(DisaggError):
-                    pair.wait(answer)
-            else:
-                assert workers.gap(pair, prompt, pair.wait(answer)) < workers.tolerance
-        assert [ended.live_bytes for ended in answers[-1].ended.values()] == [0, 0]
+    with workers.start_for_both_routes(folder, "tp=2", "pp=2", max_batch_size=1, expected_tokens=(64,)) as pair:
+        for _ in pair.each_route():
+            prompts = [workers.prompt(56, seed) for seed in range(4)]
+            answers = [pair.submit(prompt, 8, ignore_eos=True) for prompt in prompts]
+            pair.abort(answers[2])
+            for prompt, answer in zip(prompts, answers, strict=True):
+                if answer is answers[2]:
+                    with pytest.raises(DisaggError):
+                        pair.wait(answer)
+                else:
+                    assert workers.gap(pair, prompt, pair.wait(answer)) < workers.tolerance
+            assert [ended.live_bytes for ended in answers[-1].ended.values()] == [0, 0]
 
 
 @pytest.mark.gpu

@@ -30,25 +30,27 @@ PUBLISHED = [
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.gpu] * (n in ON_GPU)) for n in LAYOUTS])
-def test_logprobs_agree_and_a_spoiled_component_shows(workers, checkpoint, name, route):
-    options = {"route": route, "chunk_tokens": 70, "buffer_bytes": 20000}
-    with workers.start(checkpoint(name), *LAYOUTS[name], spoil.run, **options) as pair:
-        prompt = workers.prompt(150)
-        clean = workers.check(pair, prompt)
-        for component in {part.name for group in pair.model.spec.groups for part in group.components}:
-            answer = pair.wait(pair.submit(prompt, 8, ignore_eos=True, salt=component, label=f"spoil {component}"))
-            if workers.dtype == "float32":
-                assert workers.gap(pair, prompt, answer) > workers.tolerance, component
-            else:  # Rounding hides some components from transformers, but not from our own clean run.
-                assert [t.logprob for t in answer.tokens] != [t.logprob for t in clean.tokens], component
+def test_logprobs_agree_and_a_spoiled_component_shows(workers, checkpoint, name):
+    options = {"chunk_tokens": 70, "buffer_bytes": 20000}
+    with workers.start_for_both_routes(checkpoint(name), *LAYOUTS[name], spoil.run, **options) as pair:
+        for _ in pair.each_route():
+            prompt = workers.prompt(150)
+            clean = workers.check(pair, prompt)
+            for component in {part.name for group in pair.model.spec.groups for part in group.components}:
+                answer = pair.wait(pair.submit(prompt, 8, ignore_eos=True, salt=component, label=f"spoil {component}"))
+                if workers.dtype == "float32":
+                    assert workers.gap(pair, prompt, answer) > workers.tolerance, component
+                else:  # Rounding hides some components from transformers, but not from our own clean run.
+                    assert [t.logprob for t in answer.tokens] != [t.logprob for t in clean.tokens], component
 
 
 @pytest.mark.parametrize("name", ["nemotron-moe", "qwen3-next"])
-def test_prompts_at_the_edges_of_a_block_in_pages_full_of_nan(workers, checkpoint, name, route):
-    with workers.start(checkpoint(name), "tp=2", "pp=2", spoil.run_in_nan, route=route, chunk_tokens=16) as pair:
-        for tokens in (1, 2, 15, 16, 17):
-            workers.check(pair, workers.prompt(tokens, seed=tokens))
-        workers.check(pair, workers.prompt(5), max_tokens=1)
+def test_prompts_at_the_edges_of_a_block_in_pages_full_of_nan(workers, checkpoint, name):
+    with workers.start_for_both_routes(checkpoint(name), "tp=2", "pp=2", spoil.run_in_nan, chunk_tokens=16) as pair:
+        for _ in pair.each_route():
+            for tokens in (1, 2, 15, 16, 17):
+                workers.check(pair, workers.prompt(tokens, seed=tokens))
+            workers.check(pair, workers.prompt(5), max_tokens=1)
 
 
 @pytest.mark.parametrize(

@@ -33,31 +33,33 @@ def guessing(answer, wrong):
 
 
 @pytest.mark.parametrize("name", ["nemotron-moe", "qwen3-next"])
-def test_a_hit_resumes_from_the_true_state_and_only_missing_kv_travels(workers, checkpoint, name, route):
-    options = {"route": route, "chunk_tokens": 21, "snapshot_interval": 64}
-    with workers.start(checkpoint(name), "pp=2", "tp=2", spoil.run_in_nan, **options) as pair:
-        stem = workers.prompt(97)
+def test_a_hit_resumes_from_the_true_state_and_only_missing_kv_travels(workers, checkpoint, name):
+    options = {"chunk_tokens": 21, "snapshot_interval": 64}
+    with workers.start_for_both_routes(checkpoint(name), "pp=2", "tp=2", spoil.run_in_nan, **options) as pair:
+        for _ in pair.each_route():
+            stem = workers.prompt(97)
 
-        def run(prompt, salt="a"):
-            return hits(workers.check(pair, prompt, salt=salt))
+            def run(prompt, salt="a"):
+                return hits(workers.check(pair, prompt, salt=salt))
 
-        assert [run(stem), run(stem)] == [(0, 0), (96, 96)]
-        assert run(stem + workers.prompt(30, 1)) == (96, 96)
-        assert run(stem[:70] + workers.prompt(30, 2)) == (64, 64)
-        # A chunk ended at token 21 and at 42, inside blocks. No state from there may pass for one at 32 or 48.
-        assert [run(stem[:48] + workers.prompt(9, seed)) for seed in (3, 4)] == [(0, 48), (48, 48)]
-        assert run(stem[:96]) == (64, 96)
-        assert run(stem, salt="b") == (0, 0)
+            assert [run(stem), run(stem)] == [(0, 0), (96, 96)]
+            assert run(stem + workers.prompt(30, 1)) == (96, 96)
+            assert run(stem[:70] + workers.prompt(30, 2)) == (64, 64)
+            # A chunk ended at token 21 and at 42, inside blocks. No state from there may pass for one at 32 or 48.
+            assert [run(stem[:48] + workers.prompt(9, seed)) for seed in (3, 4)] == [(0, 48), (48, 48)]
+            assert run(stem[:96]) == (64, 96)
+            assert run(stem, salt="b") == (0, 0)
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", pytest.param("ministral", marks=GPU)])
-def test_attention_alone_reuses_and_slides(workers, checkpoint, name, route):
-    with workers.start(checkpoint(name), "tp=2", "pp=2", spoil.run_in_nan, route=route, chunk_tokens=50) as pair:
-        stem = workers.prompt(160)
-        assert hits(workers.check(pair, stem, 60, salt="a")) == (0, 0)
-        assert hits(workers.check(pair, stem, salt="a")) == (144, 160)
-        assert hits(workers.check(pair, stem + workers.prompt(7, 1), salt="a")) == (160, 160)
-        assert hits(workers.check(pair, stem[:70] + workers.prompt(7, 2), salt="a"))[0] == 64
+def test_attention_alone_reuses_and_slides(workers, checkpoint, name):
+    with workers.start_for_both_routes(checkpoint(name), "tp=2", "pp=2", spoil.run_in_nan, chunk_tokens=50) as pair:
+        for _ in pair.each_route():
+            stem = workers.prompt(160)
+            assert hits(workers.check(pair, stem, 60, salt="a")) == (0, 0)
+            assert hits(workers.check(pair, stem, salt="a")) == (144, 160)
+            assert hits(workers.check(pair, stem + workers.prompt(7, 1), salt="a")) == (160, 160)
+            assert hits(workers.check(pair, stem[:70] + workers.prompt(7, 2), salt="a"))[0] == 64
 
 
 def test_a_window_lets_a_prompt_be_longer_than_the_pool(workers, checkpoint):
@@ -69,13 +71,16 @@ def test_a_window_lets_a_prompt_be_longer_than_the_pool(workers, checkpoint):
 
 
 @pytest.mark.parametrize("host", [0, pytest.param(1 << 24, marks=GPU)])
-def test_evicted_prefixes_come_back_from_the_host_or_are_recomputed(workers, checkpoint, host, route):
+def test_evicted_prefixes_come_back_from_the_host_or_are_recomputed(workers, checkpoint, host):
     folder, layouts = checkpoint("nemotron-dense"), ("pp=2", "layers=2+5")
-    options = {"route": route, "max_batch_size": 1, "host_pool_bytes": host}
-    with workers.start(folder, *layouts, pool_bytes=tight_pool(workers, folder, layouts, **options), **options) as pair:
-        prompts = [workers.prompt(100, seed) for seed in range(8)]
-        assert [hits(workers.check(pair, prompt, salt="a")) for prompt in prompts] == [(0, 0)] * 8
-        assert hits(workers.check(pair, prompts[0], salt="a")) == ((96, 96) if host else (0, 0))
+    options = {"max_batch_size": 1, "host_pool_bytes": host}
+    with workers.start_for_both_routes(
+        folder, *layouts, pool_bytes=tight_pool(workers, folder, layouts, **options), **options
+    ) as pair:
+        for _ in pair.each_route():
+            prompts = [workers.prompt(100, seed) for seed in range(8)]
+            assert [hits(workers.check(pair, prompt, salt="a")) for prompt in prompts] == [(0, 0)] * 8
+            assert hits(workers.check(pair, prompts[0], salt="a")) == ((96, 96) if host else (0, 0))
 
 
 @pytest.mark.parametrize("generation", ["pp=2", "tp=2"])
@@ -90,25 +95,26 @@ def test_drafts_are_accepted_as_far_as_they_are_right(workers, checkpoint, name,
 
 @pytest.mark.parametrize("name", ["nemotron-moe", "qwen3-next", "ministral"])
 @GPU
-def test_everything_at_once_under_memory_pressure(workers, checkpoint, name, route):
+def test_everything_at_once_under_memory_pressure(workers, checkpoint, name):
     """Requests arrive while others verify drafts in a padded batch, and more are sent than the workers admit."""
     folder, layouts = checkpoint(name), ("tp=2", "pp=2")
-    options = {"route": route, "max_batch_size": 3, "draft_tokens": 2, "chunk_tokens": 40, "snapshot_interval": 32}
+    options = {"max_batch_size": 3, "draft_tokens": 2, "chunk_tokens": 40, "snapshot_interval": 32}
     options |= {"host_pool_bytes": 1 << 18, "pool_bytes": tight_pool(workers, folder, layouts, **options)}
-    with workers.start(folder, *layouts, patched.run, **options) as pair:
-        prompts = [workers.prompt(20 + n % 3 * 20, n % 3) + workers.prompt(1 + 3 * n, 100 + n) for n in range(10)]
-        alone = [workers.check(pair, prompt, 16) for prompt in prompts]
-        answers = [
-            pair.submit(prompt, 16, True, "a", guessing(alone[n], {n, 9}) if n % 2 else "")
-            for _ in range(2)
-            for n, prompt in enumerate(prompts)
-        ]
-        for prompt, answer in zip(prompts * 2, answers, strict=True):
-            assert workers.gap(pair, prompt, pair.wait(answer)) < workers.tolerance
-        tokens = [token for answer in answers for token in answer.tokens]
-        assert 1 < max(token.batch_size for token in tokens) <= 3 and any(token.drafted for token in tokens)
-        assert all(any(hits(answer)[side] for answer in answers) for side in (0, 1))
-        assert [ended.live_bytes for ended in workers.check(pair, [5]).ended.values()] == [0, 0]
+    with workers.start_for_both_routes(folder, *layouts, patched.run, **options) as pair:
+        for _ in pair.each_route():
+            prompts = [workers.prompt(20 + n % 3 * 20, n % 3) + workers.prompt(1 + 3 * n, 100 + n) for n in range(10)]
+            alone = [workers.check(pair, prompt, 16) for prompt in prompts]
+            answers = [
+                pair.submit(prompt, 16, True, "a", guessing(alone[n], {n, 9}) if n % 2 else "")
+                for _ in range(2)
+                for n, prompt in enumerate(prompts)
+            ]
+            for prompt, answer in zip(prompts * 2, answers, strict=True):
+                assert workers.gap(pair, prompt, pair.wait(answer)) < workers.tolerance
+            tokens = [token for answer in answers for token in answer.tokens]
+            assert 1 < max(token.batch_size for token in tokens) <= 3 and any(token.drafted for token in tokens)
+            assert all(any(hits(answer)[side] for answer in answers) for side in (0, 1))
+            assert [ended.live_bytes for ended in workers.check(pair, [5]).ended.values()] == [0, 0]
 
 
 @GPU

@@ -10,6 +10,7 @@ from disagg.engine.options import Options
 from disagg.engine.pair import Pair
 from disagg.models import seeded
 from disagg.models.source import open_model
+from tests.integration import routes
 from transceiver.layout import Layout
 
 # Against transformers in fp32. In bf16 the bound is on the median token, since rounding may flip an expert's choice.
@@ -28,13 +29,17 @@ class Workers:
     def start(self, folder, context, generation, target=rank.run, **options):
         return self.pair(folder, context, generation, **options).start(target=target)
 
-    def pair(self, folder, context, generation, **options):
+    def start_for_both_routes(self, folder, context, generation, target=rank.run, **options):
+        pair = self.pair(folder, context, generation, routes.EitherRoute, **options)
+        return pair.start(target=functools.partial(routes.run, target))
+
+    def pair(self, folder, context, generation, kind=Pair, **options):
         layouts = Layout.parse(context), Layout.parse(generation)
         if self.multi_gpu and (ranks := sum(layout.ranks for layout in layouts)) > torch.cuda.device_count():
             pytest.skip(f"{context} to {generation} needs {ranks} GPUs; this host has {torch.cuda.device_count()}")
         defaults = {"expected_tokens": (512,) * 8, "max_batch_size": 8, "transfer_timeout": 60}
         model = open_model(str(folder), self.device, self.dtype)
-        return Pair(model, *layouts, Options(self.device, **defaults | options))
+        return kind(model, *layouts, Options(self.device, **defaults | options))
 
     def prompt(self, tokens, seed=0):
         return random.Random(seed).choices(range(211), k=tokens)
