@@ -64,6 +64,8 @@ class Follower:
         self._send, self._settings, self._used = send, settings, used
         self._open: dict[str, Incoming] = {}
         self._early: dict[str, tuple[float, m.Begin | m.Verdict]] = {}
+        self._unnamed: dict[str, tuple[float, m.Failure]] = {}
+        """Why transfers ended here before rank 0 had named them, to tell it when it does."""
 
     def begin(self, incoming: Incoming) -> None:
         self._open[incoming.key] = incoming
@@ -71,6 +73,8 @@ class Follower:
             self.hear(self._early.pop(incoming.key)[1])
 
     def report(self, report: m.Report) -> None:
+        if report.failure and not report.id:
+            self._unnamed[report.key] = (self._settings.clock() + self._settings.timeout, report.failure)
         self._send(report)
 
     def hear(self, message: m.Begin | m.Verdict) -> None:
@@ -83,10 +87,11 @@ class Follower:
         elif incoming and incoming.id is None and not incoming.failing:
             incoming.begin(message.id)
         else:
-            gone = TransferError(f"a receiving rank has already ended transfer {message.key!r}")
-            self._send(m.Report(message.key, message.id, m.Failure.of(gone)))
+            gone = m.Failure.of(TransferError(f"a receiving rank has already ended transfer {message.key!r}"))
+            self._send(m.Report(message.key, message.id, self._unnamed.pop(message.key, (0, gone))[1]))
 
     def tick(self) -> None:
         now = self._settings.clock()
         self._open = {key: incoming for key, incoming in self._open.items() if not incoming.done}
         self._early = {key: entry for key, entry in self._early.items() if entry[0] > now}
+        self._unnamed = {key: entry for key, entry in self._unnamed.items() if entry[0] > now}

@@ -143,6 +143,13 @@ def test_a_follower_may_expect_long_before_or_after_its_leader(route):
             rig.check(rig.receive(request))
 
 
+def test_a_follower_that_cancels_before_its_leader_expects_passes_on_why():
+    with Rig("direct") as rig:
+        rig.receivers[1].expect(rig.address, "a", 40).close()
+        time.sleep(0.2)
+        all_fail([rig.receivers[0].expect(rig.address, "a", 40)], Cancelled)
+
+
 @pytest.mark.parametrize(
     ("spec", "identity", "field"),
     [
