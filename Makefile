@@ -17,7 +17,7 @@ demo: install
 	$(RUN) disagg demo
 
 test: install
-	$(RUN) pytest -n 2 --dist loadgroup $(PYTEST_FLAGS)
+	$(RUN) pytest -n 3 --dist loadgroup $(PYTEST_FLAGS)
 
 lint: install
 	$(RUN) ruff check .

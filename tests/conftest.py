@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import tempfile
 
@@ -23,6 +24,8 @@ def pytest_configure(config):
 
     # The reference models are tiny, and OpenMP's idle threads would spin beside the ranks.
     torch.set_num_threads(1)
+    # With more ranks than cores, gloo's thread preempts the one that holds its lock, and then spins on that lock.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     gpus = (
         torch.cuda.device_count() if config.getoption("--multi-gpu") or config.getoption("--device") == "cuda" else None
     )
@@ -32,6 +35,12 @@ def pytest_configure(config):
         raise pytest.UsageError(f"the multi-GPU tests need a GPU for each rank, so at least 4; this host has {gpus}")
     if gpus == 0:
         raise pytest.UsageError("the GPU tests need a GPU and a CUDA build of PyTorch; this host shows none")
+
+
+def pytest_collection_finish():
+    """Otherwise every full collection walks all that PyTorch and transformers have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -49,7 +49,7 @@ def _before_any_command(
 
 
 def main() -> None:
-    # The last collection would walk all of PyTorch's objects, and delay the exit by half a second.
+    # The last collection would walk all of PyTorch's objects, and delay the exit.
     atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:

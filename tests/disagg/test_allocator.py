@@ -39,6 +39,7 @@ class Worker:
         holding = self.allocator.admit(next(self.keys), tuple(prompt), len(prompt) + more, salt, computes)
         if holding:
             holding.salt, holding.text, holding.limit = salt, list(prompt), len(prompt) + more
+            holding.stamps = []
             self.running[holding] = holding.hit
             self.sync()
             holding.arriving = not holding.computes
@@ -95,7 +96,8 @@ class Worker:
 
     def places(self, holding, start, stop, state_at, whole):
         """(memory, index, stamps), for those tokens' KV and for the state. A stamp goes on each page of its block."""
-        stamps = np.array([self.stamp(holding, token + 1) for token in range(start, stop)], np.int64)
+        holding.stamps += [self.stamp(holding, token + 1) for token in range(len(holding.stamps), stop)]
+        stamps = np.array(holding.stamps[start:stop], np.int64)
         for store, data in zip(self.stores, self.words, strict=True):
             tables = zip(store.tables(holding.key), store.pool.paging.pages_per_block, strict=True)
             for group, (table, width) in zip(self.spec.groups, tables, strict=True):

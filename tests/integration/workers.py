@@ -25,6 +25,9 @@ class Workers:
         self.dtype, self.tolerance = dtype, TOLERANCES[dtype]
         self.multi_gpu = multi_gpu
         self.reference = functools.cache(seeded.reference)
+        self.logprobs = functools.lru_cache(256)(
+            lambda folder, *tokens: seeded.logprobs(self.reference(folder), *tokens)
+        )
 
     def start(self, folder, context, generation, target=rank.run, **options):
         return self.pair(folder, context, generation, **options).start(target=target)
@@ -47,7 +50,7 @@ class Workers:
     def gap(self, pair, prompt, answer):
         """The largest error in a chosen token's log-probability, or in the choice itself."""
         ids = [token.id for token in answer.tokens]
-        expected = seeded.logprobs(self.reference(pair.model.folder), prompt, ids)
+        expected = self.logprobs(pair.model.folder, tuple(prompt), tuple(ids))
         ours = torch.tensor([token.logprob for token in answer.tokens])
         chosen, best = expected[range(len(ids)), ids], expected.max(-1).values
         errors = torch.maximum((ours - chosen).abs(), (ours - best).abs())
