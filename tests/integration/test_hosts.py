@@ -4,14 +4,16 @@ import secrets
 import shutil
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 import pytest
 import zmq
 
+from tests import checkpoints
 from tests.caches import hybrid
-from tests.integration.cluster import DISAGG, Http, default_environment
+from tests.integration.cluster import DISAGG, Http, default_environment, free_port
 from tests.integration.command import disagg
 from tests.integration.network import Network
 from tests.transceiver.rig import eventually
@@ -149,3 +151,29 @@ def test_under_load_every_worker_is_replaced_and_the_secret_rotated_and_no_reque
     status = http.status()
     assert (status["transfers"], status["recomputes"]) == (len(answers), 0) and len(answers) > 50
     assert {tuple(worker["secret_names"]) for worker in status["workers"]} == {(Secret(new).name,)}
+
+
+def test_a_rolling_upgrade_to_a_fine_tune_never_pairs_it_with_its_base(cluster, workers, tmp_path):
+    """The fine-tune changes five of eight experts in fused tensors. Its own answer must come back."""
+    values = checkpoints.CONFIGS["qwen3.5-moe"] | {"num_experts": 8, "moe_intermediate_size": 96}
+    base = checkpoints.save(values, tmp_path / "base", save_original_format=False)
+    tuned, prompt = shutil.copytree(base, tmp_path / "tuned"), workers.prompt(60)
+
+    def tune(tensors):
+        for name in (name for name in tensors if ".experts." in name):
+            tensors[name][[1, 2, 3, 5, 6]] *= -1
+
+    checkpoints.edit(tuned, tune)
+    cluster.model = base
+    old = cluster.worker("context")
+    cluster.model = tuned
+    generation, later = cluster.worker("generation", "tp=2"), f"127.0.0.1:{free_port()}"
+    http = cluster.router([old, later], [generation]).http()
+    http.await_ready(2)
+    time.sleep(1)
+    workers.verify(tuned, prompt, http.complete(prompt))
+    assert http.status()["transfers"] == 0 and "differ in weights" in http.status()["pairs"][0]["problem"]
+    cluster.worker("context", listen=later)
+    http.await_ready(3, pairs=1)
+    workers.verify(tuned, prompt, http.complete(prompt))
+    assert http.status()["transfers"] == 1
