@@ -4,7 +4,7 @@ RUN ?= .venv/bin/python -m
 PROTO_OUT ?= .
 INSTALLED := $(if $(findstring .venv/,$(RUN)),.venv/installed)
 
-.PHONY: install demo test lint test-gpu test-multi-gpu test-cluster test-deploy test-long soak test-vllm test-install bench bench-vllm proto
+.PHONY: install demo test lint test-gpu test-multi-gpu test-recovery test-cluster test-deploy test-long soak test-vllm test-install bench bench-vllm proto
 
 install: $(INSTALLED)
 
@@ -29,6 +29,9 @@ test-gpu: install
 
 test-multi-gpu: install
 	$(RUN) pytest --multi-gpu --dtype bfloat16 -rs -m workers $(PYTEST_FLAGS)
+
+test-recovery: install
+	$(RUN) pytest -n 2 -m cluster tests/integration/test_recovery.py $(PYTEST_FLAGS)
 
 test-cluster: install
 	$(RUN) pytest -m cluster -rs $(PYTEST_FLAGS)

@@ -24,8 +24,8 @@ REMEDIES = {
     "rdma": "the UCX from PyPI has no verbs, so install one that has and set RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY=true; "
     "give the process /dev/infiniband, and check UCX_TLS and UCX_NET_DEVICES",
     "shm": "put both ranks on one host and in one IPC and one PID namespace, with sm in UCX_TLS",
-    "cuda_ipc": "put both ranks on one host's GPUs and in one PID namespace, with cuda_ipc in UCX_TLS, and keep "
-    "expandable_segments out of the sender's PYTORCH_CUDA_ALLOC_CONF",
+    "cuda_ipc": "put both ranks on one host's GPUs, with cuda_ipc in UCX_TLS and no expandable_segments in the "
+    "sender's PYTORCH_CUDA_ALLOC_CONF; some drivers also need one PID namespace",
 }
 
 
