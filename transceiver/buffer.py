@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
+import numpy as np
 import torch
 
 from transceiver.copy.jobs import ALIGN
@@ -45,7 +46,7 @@ class TransferBuffer:
         self.chunk_bytes = min(self._units // 3 * self._unit, CHUNK_BYTES[device.type])
         self.data = _allocate(self._units * self._unit, device)
         self.address = self.data.data_ptr()
-        self._scrap = torch.zeros(min(self.chunk_bytes, _SCRAP_BYTES), dtype=torch.uint8, device=device)
+        self._scrap = _allocate(min(self.chunk_bytes, _SCRAP_BYTES), device)
         self._lent = 0
         """A bit for each unit."""
         self.peak_bytes = 0
@@ -103,4 +104,6 @@ def _allocate(size: int, device: torch.device) -> torch.Tensor:
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     with suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.uint8).zero_()
+    # PyTorch would touch the pages on OpenMP's threads, and a forked child would wait for those for ever.
+    np.frombuffer(memory, np.uint8).fill(0)
+    return torch.frombuffer(memory, dtype=torch.uint8)

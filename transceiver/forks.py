@@ -26,5 +26,5 @@ class Birthplace:
         """Call it before taking a lock, which a thread of the parent may have held at the fork."""
         if self._forks != _forks:
             raise SetupError(
-                "this rank was made before a fork; make each Sender or Receiver in the process that uses it"
+                "this rank was made before a fork; spawn the process instead, and make its Sender or Receiver there"
             )

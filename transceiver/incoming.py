@@ -11,11 +11,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from transceiver import messages as m
-from transceiver.copy.jobs import Copy, Mark, Span
+from transceiver.copy.jobs import NOTHING, Copy, Mark, Span
 from transceiver.copy.lane import Lane
 from transceiver.errors import PeerLost, ProtocolError, SetupError, TransferError, integer
-from transceiver.memory import Memory
 from transceiver.placement import GivenTables, Tables
+from transceiver.reservation import Reservation
 from transceiver.routes.inflow import Inflow, Route
 from transceiver.settings import Settings
 from transceiver.transfer import Transfer
@@ -48,15 +48,14 @@ class Incoming(Transfer):
         *,
         tokens: int,
         rank: int,
-        memory: Memory,
-        check: Callable[[GivenTables, int, int], Tables],
+        reservation: Reservation,
         lane: Lane,
         soon: Callable[[Callable[[], None]], None],
         report: Callable[[m.Report], None],
         ended: Callable[["Incoming"], None],
         broken: Callable[[TransferError], None],
     ) -> None:
-        super().__init__(key, settings, lock, memory)
+        super().__init__(key, settings, lock, reservation)
         self.tokens = tokens
         self.tables: Tables = ()
         self.id: bytes | None = None
@@ -67,7 +66,7 @@ class Incoming(Transfer):
         self.groups: tuple[str, ...] = ()
         """Once offered: the names of those that travel. An optional group is missing if the sender lacks it."""
         self.flows: dict[Source, Inflow | None] = {}
-        self._rank, self._check, self._lane, self._report, self._on_end = rank, check, lane, report, ended
+        self._rank, self._lane, self._report, self._on_end = rank, lane, report, ended
         self._soon, self._broken, self._replica = soon, broken, 0
         self._sources: Sequence[Source] | None = None
         self._have: int | None = None
@@ -88,14 +87,14 @@ class Incoming(Transfer):
         have, replica = integer("have", have), integer("replica", replica)
         if not 0 <= have <= self.tokens:
             raise SetupError(f"transfer {self.key!r} has {self.tokens} tokens, so the receiver cannot have {have}")
-        checked = self._check(tables, self.tokens, replica)
+        pages = self._reservation.check(tables, replica)
         with self._lock:
             if self._have is not None:
                 raise SetupError(f"transfer {self.key!r} is already receiving")
             if self._decided:
                 return
-            self._claim = self._memory.claim_to_write(checked, self.tokens, have)
-            self.tables, self._have, self._replica = checked, have, replica
+            self._reservation.claim_to_write(pages, have)
+            self.tables, self._have, self._replica = self._reservation.tables(pages), have, replica
             # Work that the caller has queued on these blocks, such as clearing them, must not overtake the copies.
             self._lane.follow_caller()
             for source, flow in self.flows.items():
@@ -124,7 +123,7 @@ class Incoming(Transfer):
                 # Once every byte is here and vouched for, the sender's blocks no longer matter.
                 if not self._landed:
                     self.fail(message.failure.error())
-            case m.Ready() if not Mark().within(message.mark) or message.mark.tokens > self.tokens:
+            case m.Ready() if not NOTHING.within(message.mark) or message.mark.tokens > self.tokens:
                 self.fail(self._wrong_length(getattr(message, "tokens", message.mark.tokens)))
             case m.Offer() if not flow:
                 self._accept(source, message)
@@ -165,7 +164,7 @@ class Incoming(Transfer):
             flows = [(source, flow) for source, flow in self.flows.items() if flow]
             if all(flow.complete for _, flow in flows):
                 self._clock_moving(False)
-                self._land(flows, self._have)
+                self._land(flows)
             else:
                 self._clock_moving(any(self._behind(source, flow) for source, flow in flows))
 
@@ -230,11 +229,12 @@ class Incoming(Transfer):
 
     def _start(self, source: Source, flow: Inflow) -> None:
         if source.route and self._have is not None and not self._decided and self._involved(source, flow):
-            if self._moving_since is None and flow.ready != Mark():
+            if self._moving_since is None and flow.ready != NOTHING:
                 self._clock_moving(True)
             held = Mark(self._have)
             flow.taken, flow.ready = Span(self.tokens, held, held, 0, 0), flow.ready.join(held)
-            flow.expected = sum(source.volume(self.tokens, self._have))
+            flow.volume = source.volume(self.tokens, self._have)
+            flow.expected = sum(flow.volume)
             if flow.expected:
                 source.route.start(flow)
 
@@ -253,11 +253,11 @@ class Incoming(Transfer):
             self._moving_seconds += now - self._moving_since
         self._moving_since = now if moving else None
 
-    def _land(self, flows: list[tuple[Source, Inflow]], have: int) -> None:
+    def _land(self, flows: list[tuple[Source, Inflow]]) -> None:
         self._landed = True
         self.note = next((flow.note or b"" for source, flow in flows if source.rank == 0), b"")
         moved = tuple(
-            m.Flow(source.rank, self._rank, route.name, route.transport, *source.volume(self.tokens, have))
+            m.Flow(source.rank, self._rank, route.name, route.transport, *flow.volume)
             for source, flow in flows
             if (route := source.route) and self._involved(source, flow)
         )

@@ -163,9 +163,14 @@ class Shard:
         held, last = self.layers, self.spec.layers - 1
         return [layer for layer in group.layers if min(layer, last) in held]
 
-    def deal(self, group: Group) -> Deal:
+    @property
+    def token_deal(self) -> Deal:
+        """Which tokens' KV this rank holds."""
         cp, size = self.layout.cp, self.layout.cp_block
-        return Deal(cp * size, self.cp_rank * size, size) if group.per_token and cp > 1 else EVERY_TOKEN
+        return Deal(cp * size, self.cp_rank * size, size) if cp > 1 else EVERY_TOKEN
+
+    def deal(self, group: Group) -> Deal:
+        return self.token_deal if group.per_token else EVERY_TOKEN
 
     def heads(self, group: Group) -> range:
         count, index = group.heads // self.layout.cache_tp, self.tp_rank % self.layout.cache_tp

@@ -41,7 +41,7 @@ class Loop:
     def __init__(
         self,
         tick: Callable[[], None],
-        failed: Callable[[Exception], None],
+        failed: Callable[[BaseException], None],
         linger: float,
         context: AbstractContextManager[None],
     ) -> None:
@@ -49,7 +49,7 @@ class Loop:
         self.sources: list[Source] = []
         self._tick, self._linger, self._context = tick, linger, context
         self._failed = failed
-        self._failure: Exception | None = None
+        self._failure: BaseException | None = None
         self._epoll = select.epoll()
         self._watched: dict[int, Callable[[], object]] = {}
         self._wake = os.eventfd(0, os.EFD_NONBLOCK)
@@ -91,8 +91,11 @@ class Loop:
         with self.lock:
             try:
                 function(*arguments)
-            except Exception as error:
+            except BaseException as error:
                 self._fail(error)
+                # Ctrl-C and `sys.exit` still end the program. On any other thread they would end only that thread.
+                if not isinstance(error, Exception) and threading.current_thread() is threading.main_thread():
+                    raise
 
     def close(self) -> None:
         with self.lock:
@@ -103,7 +106,7 @@ class Loop:
         self._epoll.close()
         os.close(self._wake)
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, error: BaseException) -> None:
         log.error("the transceiver's loop has failed", exc_info=error)
         with self.lock:
             self._failure = self._failure or error
@@ -113,7 +116,7 @@ class Loop:
         try:
             with self._context:
                 self._run()
-        except Exception as error:
+        except BaseException as error:
             self._fail(error)
         if self._failure:
             self._failed(self._failure)

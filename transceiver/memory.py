@@ -1,15 +1,14 @@
-"""A rank's own memory, and the checks that keep a caller's mistakes out of it."""
+"""A rank's own memory. Its views are proven apart, and its storage is watched."""
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 
 from transceiver import claims, overlap, placement
-from transceiver.claims import READ, WRITE, Claim, Claims, Conflict
+from transceiver.claims import Claims
 from transceiver.errors import SetupError
 from transceiver.layout import Shard
-from transceiver.placement import Placement, Region, Tables
+from transceiver.placement import Placement, Region
 
 
 class Memory:
@@ -35,8 +34,7 @@ class Memory:
         addresses, sizes = tuple(a.data_ptr() for a in arenas), tuple(a.numel() for a in arenas)
         self.placement = Placement(shard, tuple(regions), addresses, sizes)
         aliases = overlap.aliases(list(self._footprints()))
-        self._claims = Claims([region.pages if region.views else 0 for region in regions], aliases)
-        self._deals = [shard.deal(group) for group in shard.spec.groups]
+        self.claims = Claims([region.pages if region.views else 0 for region in regions], aliases)
         self._tensors, self._storages = (*arenas, *owners), [arena.untyped_storage() for arena in arenas]
         self._registered_place = self._place()
         claims.load()
@@ -49,49 +47,6 @@ class Memory:
                 "a registered tensor's storage has moved, as it does in resize_() or share_memory_(); "
                 "do that before `register`, or register it again for a new Sender or Receiver"
             )
-
-    def check_distinct(self, tables: Tables, tokens: int) -> None:
-        if tables:
-            self._refuse_repeats(self._claim(tables, tokens, 0, READ))
-
-    def claim_to_read(self, tables: Tables, tokens: int) -> Claim | None:
-        return self._take(self._claim(tables, tokens, 0, READ)) if tables else None
-
-    def claim_to_write(self, tables: Tables, tokens: int, have: int) -> Claim | None:
-        """Blocks that hold only the first `have` tokens stay free for other requests to share."""
-        return self._take(self._claim(tables, tokens, have, WRITE)) if tables else None
-
-    def release(self, claim: Claim | None) -> None:
-        if claim:
-            self._claims.release(claim)
-
-    def _take(self, claim: Claim) -> Claim:
-        if conflict := self._claims.take(claim):
-            self._refuse_repeats(claim)
-            raise SetupError(f"{self._name(conflict)} is in use by another transfer; wait until that one is done")
-        return claim
-
-    def _refuse_repeats(self, claim: Claim) -> None:
-        if conflict := self._claims.repeated(claim):
-            raise SetupError(f"{self._name(conflict)} shares memory with another entry of these tables; use each once")
-
-    def _name(self, conflict: Conflict) -> str:
-        return f"block {conflict.page} of the {self.shard.spec.groups[conflict.group].name} table"
-
-    def _claim(self, tables: Tables, tokens: int, have: int, use: int) -> Claim:
-        """Entries before a window count for nothing."""
-        bounds, end = [], 0
-        for group, region, deal, table in zip(
-            self.shard.spec.groups, self.placement.regions, self._deals, tables, strict=True
-        ):
-            kept = used = end
-            if group.per_token and len(table) and (have or group.window):
-                oldest, new = deal.below(group.first_token(tokens)), deal.below(max(group.first_token(tokens), have))
-                kept, used = (end + token // region.block_size * region.pages_per_block for token in (oldest, new))
-                used = used if new < deal.below(tokens) else end + len(table)
-            end += len(table)
-            bounds.append((kept, used, end))
-        return Claim(np.concatenate(tables), np.array(bounds, np.int64), use)
 
     def _place(self) -> list[int]:
         return [*map(torch.Tensor.data_ptr, self._tensors), *map(torch.UntypedStorage.nbytes, self._storages)]

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from threading import RLock
 
+from transceiver.claims import Pages
 from transceiver.copy.jobs import Mark
 from transceiver.errors import Cancelled, LeaseLost, SetupError, TransferError, integer
 from transceiver.lease import Lease
-from transceiver.memory import Memory
 from transceiver.messages import MAX_NOTE_BYTES, Failure, Message, Offer, Ready, Revoked
-from transceiver.placement import Tables
+from transceiver.reservation import Reservation
 from transceiver.settings import Settings
 from transceiver.transfer import Transfer
 
@@ -33,14 +33,15 @@ class Outgoing(Transfer):
         *,
         whole: Mark,
         replica: int,
-        memory: Memory,
-        tables: Tables,
+        reservation: Reservation,
+        pages: Pages | None,
         lease: Lease,
         when_written: Callable[[Callable[[], None]], None],
         ended: Callable[["Outgoing"], None],
     ) -> None:
-        super().__init__(key, settings, lock, memory)
-        self.whole, self.tables, self.lease, self._replica = whole, tables, lease, replica
+        super().__init__(key, settings, lock, reservation)
+        self.whole, self.lease, self._replica = whole, lease, replica
+        self._pages, self.tables = pages, reservation.tables(pages)
         self.mark = Mark()
         self.id: bytes | None = None
         self.readers: dict[object, Reader] = {}
@@ -55,9 +56,7 @@ class Outgoing(Transfer):
         tokens, layers = integer("tokens", tokens), integer("layers", layers)
         if not (0 <= tokens <= self.whole.tokens and 0 <= layers < self.whole.layers):
             raise SetupError(f"transfer {self.key!r} has {self.whole.tokens} tokens and {self.whole.layers - 1} layers")
-        if not self.done:
-            self._memory.check_in_place()
-            self._when_written(lambda: self._reach(Mark(tokens, layers), None))
+        self._let_go(Mark(tokens, layers), None)
 
     def seal(self, note: bytes = b"") -> None:
         """Let everything go, and allow the commit. Rank 0's note reaches the receiver's rank 0."""
@@ -65,13 +64,16 @@ class Outgoing(Transfer):
             raise SetupError(f"the note is of type {type(note).__name__}; give bytes")
         if len(note) > MAX_NOTE_BYTES:
             raise SetupError(f"a note of {len(note)} bytes is too long; use at most {MAX_NOTE_BYTES}")
-        if self.done:
-            return
-        self._memory.check_in_place()
+        self._let_go(self.whole, note)
+
+    def _let_go(self, mark: Mark, note: bytes | None) -> None:
+        self._birthplace.check()
         with self._lock:
-            if not self._claim and not self.done:
-                self._claim = self._memory.claim_to_read(self.tables, self.whole.tokens)
-        self._when_written(lambda: self._reach(self.whole, note))
+            if self.done:
+                return
+            self._reservation.memory.check_in_place()
+            self._reservation.claim_to_read(self._pages)
+        self._when_written(lambda: self._reach(mark, note))
 
     # The rest is for the transceiver itself, under the lock.
 

@@ -4,19 +4,22 @@ Within a group none may. Two groups may lie over the same memory, as KV and stat
 of one then covers some pages of the other, and `claims` keeps those from being used together.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import product
+from functools import cache
+from itertools import accumulate, product
 from math import gcd
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from transceiver.errors import SetupError
 
+Axes = tuple[tuple[int, int], ...]
+"""Each axis's size and stride."""
+
 # Whether two strided views meet is NP-hard. Views that slices and permutations give take a few steps.
-_MAX_WORK = 1 << 20
+_MAX_STEPS = 1 << 20
 
 
 class Footprint(NamedTuple):
@@ -36,14 +39,13 @@ class Footprint(NamedTuple):
     def page_extent(self) -> int:
         return _extent(self.shape[1:], self.strides[1:])
 
-    def array(self) -> NDArray[np.uint8]:
-        """For NumPy's arithmetic on addresses alone. It may point into a GPU, and must never be read."""
-        facts = {"version": 3, "typestr": "|u1", "data": (self.address, True)}
-        return np.asarray(SimpleNamespace(__array_interface__=facts | {"shape": self.shape, "strides": self.strides}))
+    @property
+    def axes(self) -> Axes:
+        return tuple(zip(self.shape, self.strides, strict=True))
 
     def page_runs(self) -> Iterator[tuple[int, int]]:
         """Where page 0 lies, as the starts and stops of runs that no other page of this view lies within."""
-        axes = list(zip(self.shape[1:], self.strides[1:], strict=True))
+        axes = self.axes[1:]
         inner = [(size, stride) for size, stride in axes if stride < self.strides[0]]
         length = _extent([size for size, _ in inner], [stride for _, stride in inner])
         outer = [range(0, size * stride, stride) for size, stride in axes if stride >= self.strides[0]]
@@ -64,17 +66,17 @@ class Alias(NamedTuple):
 
 def aliases(footprints: Sequence[Footprint]) -> set[Alias]:
     """Those between different groups. Raises if a view shares bytes with itself or with another of its group."""
-    arrays = [footprint.array() for footprint in footprints]
-    # A view's own elements meet or not wherever it lies, and most layers' views are alike.
-    for index in {(each.shape, each.strides): index for index, each in enumerate(footprints)}.values():
-        if _meets_itself(arrays[index]):
+    # Most layers' views are alike, and lie equally far apart.
+    axes, meets_itself, meet = [footprint.axes for footprint in footprints], cache(_meets_itself), cache(_meet)
+    for footprint in footprints:
+        if meets_itself(footprint.axes):
             raise SetupError(
-                f"the view of {footprints[index].name} overlaps itself, so its elements share memory; give each its own"
+                f"the view of {footprint.name} overlaps itself, so its elements share memory; give each its own"
             )
     found = set[Alias]()
     for first, second in _neighbours(footprints):
-        if _meet(arrays[first], arrays[second]):
-            one, other = footprints[first], footprints[second]
+        one, other = footprints[first], footprints[second]
+        if meet(axes[first], axes[second], other.address - one.address):
             if one.group == other.group:
                 raise SetupError(f"the views of {one.name} and of {other.name} share memory; give each its own")
             found |= {*_covered(one, other), *_covered(other, one)}
@@ -85,19 +87,45 @@ def _extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
-def _meet(first: NDArray[np.uint8], second: NDArray[np.uint8]) -> bool:
-    try:
-        return np.shares_memory(first, second, _MAX_WORK)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError as error:
-        raise SetupError("the views' strides are too irregular to prove them apart; use slices of a tensor") from error
+def _meet(first: Axes, second: Axes, distance: int) -> bool:
+    """Whether a view has a byte in common with one that starts `distance` later.
+
+    Steps forwards from the first's start and backwards from the second's end then add up to the span between the two.
+    """
+    most_steps = Counter[int]()
+    for size, stride in first + second:
+        if size > 1 and stride:
+            most_steps[stride] += size - 1
+    return _adds_up(sorted(most_steps.items()), distance + sum((size - 1) * stride for size, stride in second))
 
 
-def _meets_itself(array: NDArray[np.uint8]) -> bool:
-    """Two elements that meet first differ on some axis, and still meet when moved to its start."""
-    while array.ndim > 1:
-        if _meet(array[:1], array[1:]):
+def _adds_up(terms: list[tuple[int, int]], total: int) -> bool:
+    """`terms` are strides, smallest first, each with how often it may be taken.
+
+    The largest stride goes first, since the smaller ones can make up for only a few of its steps.
+    """
+    reach = [0, *accumulate(stride * most for stride, most in terms)]
+    divisor = [0, *accumulate((stride for stride, _ in terms), gcd)]
+    pending, steps = [(len(terms), total)], 0
+    while pending:
+        left, rest = pending.pop()
+        if not rest:
             return True
-        array = array[0]
+        if left and rest % divisor[left] == 0:
+            stride, most = terms[left - 1]
+            counts = range(max(0, -((reach[left - 1] - rest) // stride)), min(most, rest // stride) + 1)
+            pending += ((left - 1, rest - count * stride) for count in counts)
+        if (steps := steps + 1) > _MAX_STEPS:
+            raise SetupError("the views' strides are too irregular to prove them apart; use slices of a tensor")
+    return False
+
+
+def _meets_itself(axes: Axes) -> bool:
+    """Two elements that meet first differ on some axis, and still meet when moved to its start."""
+    for index, (size, stride) in enumerate(axes):
+        inner = axes[index + 1 :]
+        if size > 1 and _meet(inner, ((size - 1, stride), *inner), stride):
+            return True
     return False
 
 

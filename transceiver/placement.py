@@ -16,6 +16,8 @@ Tables = tuple[NDArray[np.int32], ...]
 GivenTables = Sequence[ArrayLike] | Mapping[str, ArrayLike]
 """In the groups' order, or by their names."""
 
+_INT32 = np.dtype(np.int32)
+
 
 @dataclass(frozen=True)
 class View:
@@ -94,24 +96,45 @@ class Placement:
             and end <= self.sizes[view.arena]
         )
 
-    def tables(self, given: GivenTables, tokens: int) -> Tables:
-        """Copies of a request's tables, cut to `tokens` and checked against the regions' bounds."""
+    def parts(self, tokens: int) -> list[slice]:
+        """Where each group's table lies, when those of a request of that length are laid end to end."""
+        parts, start = [], 0
+        for group, region in zip(self.shard.spec.groups, self.regions, strict=True):
+            held = self.shard.deal(group).below(tokens) if group.per_token else 1
+            need = -(-held // region.block_size) * region.pages_per_block if region.views else 0
+            parts.append(slice(start, start + need))
+            start += need
+        return parts
+
+    def join(self, given: GivenTables, parts: list[slice]) -> NDArray[np.int32]:
+        """A copy of a request's tables, each cut to its part and checked against its region's bounds."""
         groups = self.shard.spec.groups
-        if isinstance(given, Mapping):
-            check_names("groups", given, [group.name for group in groups])
-            given = [given.get(group.name, ()) for group in groups]
-        elif not isinstance(given, list | tuple):
-            given = items("tables", given, "a table for each group, by name or in order")
+        if not isinstance(given, (list, tuple)):
+            given = self._in_order(given)
         if len(given) != len(groups):
             raise SetupError(f"{len(given)} block tables for {len(groups)} groups; give one for each")
-        tables = []
-        for group, region, table in zip(groups, self.regions, given, strict=True):
-            need = 0
-            if region.views:
-                held = self.shard.deal(group).below(tokens) if group.per_token else 1
-                need = -(-held // region.block_size) * region.pages_per_block
-            tables.append(_table(group.name, table, need, region.pages) if need else np.empty(0, np.int32))
-        return tuple(tables)
+        tables = [
+            _table(group.name, table, part.stop - part.start)
+            for group, table, part in zip(groups, given, parts, strict=True)
+        ]
+        pages = np.empty(parts[-1].stop, np.int32)
+        for group, region, table, part in zip(groups, self.regions, tables, parts, strict=True):
+            if not _copy_below(table, region.pages, pages, part.start):
+                raise SetupError(f"the {group.name} table names a page outside 0 to {region.pages - 1}")
+        return pages
+
+    def tables(self, given: GivenTables, tokens: int) -> Tables:
+        """As `join`, with a table for each group."""
+        parts = self.parts(tokens)
+        pages = self.join(given, parts)
+        return tuple(pages[part] for part in parts)
+
+    def _in_order(self, given: GivenTables) -> Sequence[ArrayLike]:
+        if not isinstance(given, Mapping):
+            return items("tables", given, "a table for each group, by name or in order")
+        names = [group.name for group in self.shard.spec.groups]
+        check_names("groups", given, names)
+        return [given.get(name, ()) for name in names]
 
 
 def check_names(what: str, given: Iterable[str], known: Sequence[str]) -> None:
@@ -120,7 +143,10 @@ def check_names(what: str, given: Iterable[str], known: Sequence[str]) -> None:
             raise SetupError(f"{name!r} is none of this cache's {what}, which are {', '.join(known)}")
 
 
-def _table(name: str, given: ArrayLike, need: int, limit: int) -> NDArray[np.int32]:
+def _table(name: str, given: ArrayLike, need: int) -> NDArray[np.integer]:
+    """Its first `need` entries, in one of the two types that `_copy_below` is compiled for."""
+    if not need:
+        return np.empty(0, np.int32)
     try:
         pages = np.array(given.cpu().numpy() if isinstance(given, torch.Tensor) else given, copy=None, ndmin=1)[:need]
     except (ValueError, TypeError) as error:
@@ -129,24 +155,20 @@ def _table(name: str, given: ArrayLike, need: int, limit: int) -> NDArray[np.int
         raise SetupError(f"the {name} table has {len(pages)} pages where the request needs {need}")
     if pages.ndim > 1 or pages.dtype.kind not in "iu":
         raise SetupError(f"the {name} table is not a flat list of block numbers")
-    table = np.empty(need, np.int32)
-    plain = pages.dtype == np.int32 and pages.flags.carray
-    if not _copy_below(pages if plain else pages.astype(np.int64), limit, table):
-        raise SetupError(f"the {name} table names a page outside 0 to {limit - 1}")
-    return table
+    return pages if pages.dtype == _INT32 and pages.flags.carray else pages.astype(np.int64)
 
 
 @compiled()
-def _copy_below(pages: NDArray[np.integer], limit: int, copy: NDArray[np.int32]) -> bool:
+def _copy_below(table: NDArray[np.integer], limit: int, pages: NDArray[np.int32], start: int) -> bool:
     """It has no early exit, so that it runs on vectors."""
-    fits = True
-    for index in range(len(pages)):
-        fits &= (pages[index] >= 0) & (pages[index] < limit)
-        copy[index] = pages[index]
+    fits, copy = True, pages[start:]
+    for index in range(len(table)):
+        fits &= (table[index] >= 0) & (table[index] < limit)
+        copy[index] = table[index]
     return fits
 
 
 def load() -> None:
     """Load the compiled check now, and not in the first request."""
     for dtype in (np.int32, np.int64):
-        _copy_below(np.empty(0, dtype), 0, np.empty(0, np.int32))
+        _copy_below(np.empty(0, dtype), 0, np.empty(0, np.int32), 0)

@@ -18,7 +18,6 @@ from transceiver.handshake import compare
 from transceiver.loop import Loop, log
 from transceiver.memory import Memory
 from transceiver.messages import Join, Message, Refused, check_size
-from transceiver.placement import GivenTables, Tables
 from transceiver.settings import Settings
 from transceiver.transfer import Transfer, UsedKeys
 from transceiver.ucx import Arrival, Ucx
@@ -89,13 +88,6 @@ class Rank(ABC):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _tables(self, tables: GivenTables, tokens: int, replica: int) -> Tables:
-        """A rank of another replica holds nothing of the request."""
-        self.memory.check_in_place()
-        if not 0 <= replica < self.shard.layout.attention_dp:
-            raise SetupError(f"{self.shard.layout} has no replica {replica}")
-        return self.memory.placement.tables(tables, tokens) if replica == self.shard.replica else ()
-
     def _check_open(self) -> None:
         if self.closed:
             raise SetupError(f"this {type(self).__name__} is closed")
@@ -109,7 +101,7 @@ class Rank(ABC):
             self._give_up(lambda transfer: error)
             self.loop.serial(self.settings.broken, error)
 
-    def _crash(self, cause: Exception) -> None:
+    def _crash(self, cause: BaseException) -> None:
         """The loop has stopped. Closing the sockets tells every peer, and closing the lane sees the copies out."""
         error = TransferError(f"this {type(self).__name__} has failed: {type(cause).__name__}: {cause}")
         self.loop.serial(self._break, error)

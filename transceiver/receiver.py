@@ -7,10 +7,11 @@ from transceiver.address import Address
 from transceiver.agreement import Follower, Leader
 from transceiver.connection import Connection
 from transceiver.control import Channel
-from transceiver.errors import ProtocolError, SetupError, TransferError, integer
+from transceiver.errors import ProtocolError, TransferError, integer
 from transceiver.incoming import Incoming
 from transceiver.memory import Memory
 from transceiver.rank import Rank
+from transceiver.reservation import Reservation
 from transceiver.routes.unpacker import Unpacker
 from transceiver.settings import Settings
 from transceiver.ucx import Arrival
@@ -43,8 +44,8 @@ class Receiver(Rank):
     def expect(self, sender: str, key: str, tokens: int) -> Incoming:
         """Ask the worker at `sender` for its offer of `key`, made already or not. This reserves nothing."""
         self._birthplace.check()
-        if (tokens := integer("tokens", tokens)) < 1:
-            raise SetupError("a transfer needs at least one token")
+        tokens = integer("tokens", tokens)
+        reservation = Reservation(self.memory, tokens)
         with self.loop.lock:
             connection = self._connection(sender)
             self.keys.claim(key)
@@ -58,8 +59,7 @@ class Receiver(Rank):
                 self.loop.lock,
                 tokens=tokens,
                 rank=self.shard.rank,
-                memory=self.memory,
-                check=self._tables,
+                reservation=reservation,
                 lane=self.lane,
                 soon=self.loop.soon,
                 report=self._agreement.report,

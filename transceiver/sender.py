@@ -19,6 +19,7 @@ from transceiver.outgoing import Outgoing
 from transceiver.placement import GivenTables
 from transceiver.plan import Piece, plan
 from transceiver.rank import Rank
+from transceiver.reservation import Reservation
 from transceiver.routes.packer import Packer
 from transceiver.settings import Settings
 
@@ -67,15 +68,14 @@ class Sender(Rank):
         """Offer a request whose blocks are reserved. Nothing is read before `advance` or `seal` lets it go."""
         self._birthplace.check()
         tokens, replica = integer("tokens", tokens), integer("replica", replica)
-        if tokens < 1:
-            raise SetupError("an offer needs at least one token")
-        checked = self._tables(tables, tokens, replica)
-        if (size := sum(table.nbytes for table in checked)) > m.MAX_TABLE_BYTES:
+        reservation = Reservation(self.memory, tokens)
+        pages = reservation.check(tables, replica)
+        if pages is not None and pages.nbytes > m.MAX_TABLE_BYTES:
             raise SetupError(
-                f"the tables of {tokens} tokens have {size // 4} entries on this rank, and an offer takes at most "
+                f"the tables of {tokens} tokens have {len(pages)} entries on this rank, and an offer takes at most "
                 f"{m.MAX_TABLE_BYTES // 4}; use larger blocks"
             )
-        self.memory.check_distinct(checked, tokens)
+        reservation.check_distinct(pages)
         with self.loop.lock:
             self._check_open()
             self.keys.claim(key)
@@ -85,8 +85,8 @@ class Sender(Rank):
                 self.loop.lock,
                 whole=Mark(tokens, self.shard.spec.layers + 1),
                 replica=replica,
-                memory=self.memory,
-                tables=checked,
+                reservation=reservation,
+                pages=pages,
                 lease=self._leases.grant(),
                 when_written=self.lane.after_caller,
                 ended=self._ended,

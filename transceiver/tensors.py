@@ -40,7 +40,12 @@ class _Found:
     arenas: dict[tuple[int, int], Tensor] = field(default_factory=dict)
     """A flat tensor over each storage, by its address and size."""
     owners: dict[int, Tensor] = field(default_factory=dict)
-    """The tensors that the given views were cut from, by identity."""
+    """The caller's own tensors, by identity."""
+
+    def watch(self, tensor: Tensor) -> None:
+        """With the tensor that it was cut from. PyTorch does not record that one under `inference_mode`."""
+        owner = tensor if tensor._base is None else tensor._base
+        self.owners[id(owner)] = owner
 
 
 def _region(shard: Shard, group: Group, given: Mapping[str, Iterable[Tensor]], found: _Found) -> Region:
@@ -49,12 +54,15 @@ def _region(shard: Shard, group: Group, given: Mapping[str, Iterable[Tensor]], f
     layers, columns, sizes = len(shard.layers_of(group)), [], set()
     for component in group.components:
         name = f"{group.name}.{component.name}"
-        tensors = items(name, given.get(component.name, ()), "a tensor for each layer")
+        whole = given.get(component.name, ())
+        tensors = items(name, whole, "a tensor for each layer")
         if len(tensors) != layers:
             raise SetupError(
                 f"{name} has {len(tensors)} tensors; give one for each of its {layers} layers on this rank"
             )
         checked = [_blocks(name, tensor, group, component, len(shard.units(group, component))) for tensor in tensors]
+        for tensor in [whole] if isinstance(whole, Tensor) else tensors:
+            found.watch(tensor)
         sizes |= {tensor.shape[:2] for tensor in checked}
         columns.append([_view(tensor, found) for tensor in checked])
     if len(sizes) > 1:
@@ -81,8 +89,6 @@ def _view(tensor: Tensor, found: _Found) -> View:
     storage, size = tensor.untyped_storage(), tensor.element_size()
     if (key := (storage.data_ptr(), storage.nbytes())) not in found.arenas:
         found.arenas[key] = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
-    owner = tensor if tensor._base is None else tensor._base
-    found.owners[id(owner)] = owner
     page, token, unit, *inner = (
         stride * size * (n > 1) for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
     )

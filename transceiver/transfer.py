@@ -6,25 +6,23 @@ from concurrent.futures import Future
 from typing import Self
 
 from transceiver.awaiting import Awaitable
-from transceiver.claims import Claim
 from transceiver.errors import Cancelled, SetupError, TimedOut, TransferError
 from transceiver.forks import Birthplace
-from transceiver.memory import Memory
 from transceiver.messages import MAX_KEY_LENGTH
+from transceiver.reservation import Reservation
 from transceiver.settings import Settings
 
 _REMEMBERED_KEYS = 65536
 
 
 class Transfer(Awaitable):
-    def __init__(self, key: str, settings: Settings, lock: threading.RLock, memory: Memory) -> None:
+    def __init__(self, key: str, settings: Settings, lock: threading.RLock, reservation: Reservation) -> None:
         super().__init__()
         self.key = key
         self.error: TransferError | None = None
         self.ended_at = 0.0
         self._settings, self._lock = settings, lock
-        self._memory = memory
-        self._claim: Claim | None = None
+        self._reservation = reservation
         self._birthplace = Birthplace()
         self._ended = threading.Event()
         self._waiters: list[Future[None]] = []
@@ -104,7 +102,7 @@ class Transfer(Awaitable):
         return waiter
 
     def _announce_end(self) -> None:
-        self._memory.release(self._claim)
+        self._reservation.release()
         self.ended_at = self._settings.clock()
         self._ended.set()
         for waiter in self._waiters:

@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -87,6 +89,20 @@ def test_an_engine_whose_changed_raises_is_told_that_it_will_hear_no_more(logged
         eventually(lambda: errors)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_callback_that_calls_exit_is_a_failure_like_any_other(caplog):
+    def leave(*error):
+        told.extend(error)
+        sys.exit("enough")
+
+    told = []
+    with Rig("direct", receiving={"changed": leave, "broken": leave}, **PATIENT) as rig:
+        request = rig.start(seal=False)
+        all_fail([*request.incoming, *request.offers], TransferError, "SystemExit: enough")
+        eventually(lambda: told)
+    caplog.get_records("call").clear()
+
+
 def test_a_message_that_trips_a_bug_ends_only_its_own_peers_transfers(logged_bug):
     with Rig("direct", **PATIENT) as rig:
         healthy = rig.start(seal=False)
@@ -130,6 +146,24 @@ def test_a_rank_refuses_every_call_after_a_fork_and_its_parent_goes_on(route):
         offer.seal(b"note of a")
         asyncio.run(asyncio.wait_for(rig.receive(request).incoming[0], 20))
         rig.check(request)
+
+
+IN_A_CHILD = """
+import os, signal, torch
+from tests.transceiver.test_hangs import Receiver, Sender, tiny_blocks
+torch.set_num_threads(2)
+with Sender(tiny_blocks(1)[1]):
+    if not (child := os.fork()):
+        signal.alarm(20)
+        Receiver(tiny_blocks(1)[1]).close()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+"""
+
+
+@pytest.mark.long
+def test_a_forked_child_can_make_a_rank_of_its_own(pytestconfig):
+    subprocess.run([sys.executable, "-c", IN_A_CHILD], check=True, cwd=pytestconfig.rootpath)
 
 
 def tiny_blocks(count, layers=1):

@@ -61,6 +61,9 @@ class Mark:
         return self.tokens <= other.tokens and self.layers <= other.layers
 
 
+NOTHING = Mark()
+
+
 class Span(NamedTuple):
     """Bytes `start` to `stop` of what a request of `tokens` gains from `since` to `until`."""
 

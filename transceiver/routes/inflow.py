@@ -38,6 +38,8 @@ class Inflow:
     note: bytes | None
     taken: Span = field(default=Span(0, Mark(), Mark(), 0, 0))
     """What is left of the step that the route is on."""
+    volume: tuple[int, int] = (0, 0)
+    """The bytes of KV and of state that the receiver lacks. Together they are `expected`."""
     expected: int = 0
     landed: int = 0
     vouched: bool = False
