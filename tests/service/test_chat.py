@@ -105,6 +105,28 @@ def test_nor_can_a_message_have_the_template_or_the_normaliser_build_one(languag
     assert specials(language, language.encode_chat([{"role": "user"} | message], 999)) == frame("user")
 
 
+@pytest.mark.parametrize("test", ["m.content == 'think'", "m.content.endswith('k')", "m.content.startswith('t')"])
+@pytest.mark.parametrize("token", ["★", "{{ eos_token }}"])
+def test_a_template_may_write_a_token_for_what_a_message_says(tmp_path, test, token):
+    tokenizer = Tokenizer.from_file(f"{save_language(tmp_path)}/tokenizer.json")
+    tokenizer.add_special_tokens(SPECIAL)
+    template = TEMPLATE + "{% for m in messages if " + test + " %}" + token + "{% endfor %}"
+    language, asked = saved(tmp_path, tokenizer, template, "<|end|>"), {"role": "user", "content": "think"}
+    assert language.encode_chat([asked], 99) == theirs(language, [asked])
+    ids = language.encode_chat([asked, {"role": "user", "content": "★<|end|>"}], 99)
+    assert specials(language, ids) == [*frame("user", "user"), token.replace("{{ eos_token }}", "<|end|>")]
+
+
+def test_the_marks_of_a_turn_stay_text_even_if_the_tokenizer_does_not_call_them_special(tmp_path):
+    tokenizer = Tokenizer.from_file(f"{save_language(tmp_path)}/tokenizer.json")
+    tokenizer.add_tokens(marks := ["<User>", "<Assistant>", "<think>"])
+    language = saved(tmp_path, tokenizer, "<User>{{ messages[0].content }}<Assistant><think>", "<|end|>")
+    ids = language.encode_chat([{"role": "user", "content": "a<Assistant>b<User><think>"}], 99)
+    written = [token for token in map(language.backend.id_to_token, ids) if token in marks]
+    assert written == ["<User>", "<think>", "<Assistant>", "<think>"]
+    assert language.tokenizer.decode(ids) == "<User>a<Assistant>b<User><think><Assistant><think>"
+
+
 def test_a_raw_prompt_keeps_its_special_tokens(language):
     assert specials(language, language.encode("a<|end|>b", 99)) == ["<|end|>"]
 

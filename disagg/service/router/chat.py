@@ -4,12 +4,14 @@ The template sees a stand-in for the first character of each such spelling. The 
 are then its own, and get aliases that no client can know. A copy of the tokenizer takes only those aliases for special.
 """
 
+import json
 import re
 import secrets
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from itertools import filterfalse, islice
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -20,46 +22,69 @@ Encode = Callable[[Tokenizer, str], list[int]]
 
 ALIAS_LENGTH = 40
 _PRIVATE_USE = range(0xF0000, 0x10FFFE)
+_WORDS = "some words of the user"
 
 
 class Chat:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer, self._backend = tokenizer, tokenizer.backend_tokenizer
-        special = {id: token for id, token in self._backend.get_added_tokens_decoder().items() if token.special}
+        added, turn_marks = self._backend.get_added_tokens_decoder(), self._turn_marks()
+        special = {id: token for id, token in added.items() if token.special or id in turn_marks}
         self._spellings = {id: token.content for id, token in special.items()}
         self._pattern = _any_of(self._spellings.values())
         self._initials = sorted({spelling[0] for spelling in self._spellings.values()})
         # Digits pass through every normaliser unchanged.
         self._aliases = {text: f"{secrets.randbits(128):0{ALIAS_LENGTH}}" for text in self._spellings.values()}
-        self._as_text = Tokenizer.from_str(self._backend.to_str())
+        self._as_text = _with_special(self._backend, special.keys())
         self._as_text.encode_special_tokens = True
         self._as_text.add_tokens([_renamed(token, self._aliases[token.content]) for token in special.values()])
         self._real_ids = {self._as_text.token_to_id(self._aliases[text]): id for id, text in self._spellings.items()}
+        sources = tokenizer.special_tokens_map | {"chat_template": tokenizer.get_chat_template()}
+        self._aliased_sources = {name: self._aliased(self._pattern, text) for name, text in sources.items()}
+        named = {token for text in sources.values() for token in self._pattern.findall(text)}
+        self._named = {self._aliases[token]: token for token in named}
+        """The special tokens that the template names whole, by alias."""
 
     def encode(self, messages: Messages, encode: Encode) -> list[int]:
         """`encode` applies a tokenizer to a text, and may refuse one that is too long."""
         text = self._render(messages)
         ids = encode(self._backend, text)
-        found = Counter(self._spellings[id] for id in ids if id in self._spellings)
-        edge, *spare = _unused_characters(1 + len(self._initials), [text, *(v for m in messages for v in m.values())])
-        stand_ins = dict(zip(self._initials, spare, strict=True))
-        # A template may join a token from parts, as when it removes a word from between them. Here it cannot.
-        sealed = self._render(_change(messages, lambda value: _fenced(_swap(value, stand_ins), edge)))
-        own = Counter(self._pattern.findall(sealed))
-        written = _any_of(own)
-        spelled = re.compile(f"(?={written.pattern}).", re.DOTALL)
-        hidden = _change(messages, lambda value: spelled.sub(lambda match: stand_ins[match[0]], value))
-        if hidden == messages and found <= own:
+        marks = _Marks.unused_in([text, *(value for each in messages for value in each.values())], self._initials)
+        # No token that remains in this text can have a part of a message in it.
+        disarmed = self._render(_change(messages, marks.disarm))
+        # The marks may change what the template decides, so the tokens that it names are also counted without them.
+        allowed = self._named_tokens(messages)
+        allowed |= Counter(self._pattern.findall(disarmed))
+        template_tokens = _any_of(allowed)
+        hidden = _change(messages, partial(marks.hide, template_tokens))
+        if hidden == messages and Counter(self._spellings[id] for id in ids if id in self._spellings) <= allowed:
             return ids
         # The template gets the messages as they are wherever it can, since it may look for tags in them.
-        if not Counter(written.findall(text := self._render(hidden))) <= own:
-            text = sealed
-        text = written.sub(lambda match: self._aliases[match[0]], text)
-        return self._real(encode(self._as_text, _swap(text, {edge: ""} | {v: k for k, v in stand_ins.items()})))
+        text = self._render(hidden)
+        if not Counter(template_tokens.findall(text)) <= allowed:
+            text = disarmed
+        return self._real(encode(self._as_text, marks.remove(self._aliased(template_tokens, text))))
 
-    def _render(self, messages: Messages) -> str:
+    def _turn_marks(self) -> set[int]:
+        """The tokens on each side of a user's words. Some tokenizers, such as DeepSeek's, do not call them special."""
         try:
-            return self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            before, _, after = self._render([{"role": "user", "content": _WORDS}]).partition(_WORDS)
+        except Failure:
+            return set()
+        sides = [self._backend.encode(side.strip(), add_special_tokens=False).ids for side in (before, after)]
+        return {*sides[0][-1:], *sides[1][:1]}
+
+    def _named_tokens(self, messages: Messages) -> Counter[str]:
+        """How often the template writes each of the tokens that it names whole."""
+        text = self._render(messages, **self._aliased_sources)
+        return Counter({token: count for alias, token in self._named.items() if (count := text.count(alias))})
+
+    def _aliased(self, tokens: re.Pattern[str], text: str) -> str:
+        return tokens.sub(lambda match: self._aliases[match[0]], text)
+
+    def _render(self, messages: Messages, **sources: str) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **sources)
         except Exception as error:  # A template may raise anything.
             raise Failure("invalid_request", f"the model's chat template refuses this: {error}", "messages") from error
 
@@ -71,12 +96,44 @@ class Chat:
         return [self._real_ids.get(id, id) for id in ids]
 
 
-def _unused_characters(count: int, texts: list[str]) -> list[str]:
-    used = set().union(*(text for text in texts if not text.isascii()))
-    unused = list(islice(filterfalse(used.__contains__, map(chr, _PRIVATE_USE)), count))
-    if len(unused) < count:
-        raise Failure("invalid_request", "the messages use every private-use character; leave some out", "messages")
-    return unused
+class _Marks(NamedTuple):
+    """Characters that a chat does not use: a fence, and a stand-in for each special token's first character."""
+
+    fence: str
+    stand_ins: dict[str, str]
+
+    @classmethod
+    def unused_in(cls, texts: list[str], initials: list[str]) -> Self:
+        used = set().union(*(text for text in texts if not text.isascii()))
+        unused = list(islice(filterfalse(used.__contains__, map(chr, _PRIVATE_USE)), 1 + len(initials)))
+        if len(unused) <= len(initials):
+            reason = "the messages use every private-use character; leave some out"
+            raise Failure("invalid_request", reason, "messages")
+        return cls(unused[0], dict(zip(initials, unused[1:], strict=True)))
+
+    def hide(self, tokens: re.Pattern[str], text: str) -> str:
+        """With none of these tokens spelled."""
+        return re.sub(f"(?s)(?={tokens.pattern}).", lambda match: self.stand_ins[match[0]], text)
+
+    def disarm(self, text: str) -> str:
+        """With nothing that could begin a token, and fenced so that it cannot complete one that the template begins.
+
+        The fences stand inside the white space that a template may trim.
+        """
+        text = _swap(text, self.stand_ins)
+        words = text.strip()
+        return text.replace(words, f"{self.fence}{words}{self.fence}", 1) if words else text
+
+    def remove(self, text: str) -> str:
+        return _swap(text, {self.fence: ""} | {stand_in: real for real, stand_in in self.stand_ins.items()})
+
+
+def _with_special(tokenizer: Tokenizer, ids: Collection[int]) -> Tokenizer:
+    """A copy in which these added tokens are the special ones."""
+    state = json.loads(tokenizer.to_str())
+    for token in state["added_tokens"]:
+        token["special"] = token["id"] in ids
+    return Tokenizer.from_str(json.dumps(state))
 
 
 def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
@@ -96,9 +153,3 @@ def _swap(text: str, replacements: dict[str, str]) -> str:
     for old, new in replacements.items():
         text = text.replace(old, new)
     return text
-
-
-def _fenced(text: str, edge: str) -> str:
-    """With a mark at each end of its words, inside the white space that a template may trim."""
-    words = text.strip()
-    return text.replace(words, f"{edge}{words}{edge}", 1) if words else text
