@@ -26,8 +26,9 @@ class Config:
         text = values.get("text_config")
         self.values = dict(values)
         if isinstance(text, dict):
-            # A text model with no dtype of its own has the whole model's.
-            self.values |= {name: value for name, value in text.items() if value or not name.endswith("dtype")}
+            # A text model with no dtype or quantisation of its own has the whole model's.
+            inherited = ("dtype", "quantization_config", "compression_config")
+            self.values |= {name: value for name, value in text.items() if value or not name.endswith(inherited)}
         self.family = str(model_type(self.values)).removesuffix("_text")
 
     def size(self, *names: str, default: int | None = None, least: int = 1, most: int = MAX_SIZE) -> int:

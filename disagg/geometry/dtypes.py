@@ -8,6 +8,7 @@ from disagg.geometry.kinds import Dtypes
 from transceiver.cache import ITEM_BYTES
 
 SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8_e5m2": "float8_e5m2"}
+SHORT_NAMES |= {"float": "float32", "half": "float16"}
 SHORT_NAMES |= dict.fromkeys(("fp8", "float8", "fp8_e4m3"), "float8_e4m3fn")
 
 
@@ -29,17 +30,28 @@ def _declared(config: Config, keys: tuple[str, ...], flag: str) -> str | None:
 
 
 def _quantised_kv(config: Config) -> str | None:
-    """ModelOpt and compressed-tensors declare it in config.json, and older ModelOpt in a file of its own."""
+    """Most tools declare it in config.json, and older ModelOpt in a file of its own."""
     places = [("config.json", config.values.get(key)) for key in ("quantization_config", "compression_config")]
     if config.folder and (config.folder / QUANTISATION_FILE).exists():
         places.append((QUANTISATION_FILE, read_json(config.folder / QUANTISATION_FILE)))
     for file, settings in places:
-        for table in (settings, settings.get("quantization")) if isinstance(settings, dict) else ():
-            for key in ("kv_cache_scheme", "kv_cache_quant_algo"):
-                if isinstance(table, dict) and (value := table.get(key)) and str(value).lower() != "none":
-                    name = f"{value.get('type')}{value.get('num_bits')}" if isinstance(value, dict) else value
-                    return _known(name, f"{file} declares KV in {name!s:.60}", "--kv-dtype")
+        if name := _kv_scheme(settings) or _kv_scheme(_entry(settings, "quantization")):
+            return _known(name, f"{file} declares KV in {name:.60}", "--kv-dtype")
     return None
+
+
+def _kv_scheme(settings: Any) -> str | None:
+    scheme = _entry(settings, "kv_cache_scheme") or _entry(settings, "kv_cache_quant_algo")
+    if isinstance(scheme, dict):
+        return f"{scheme.get('type')}{scheme.get('num_bits')}"
+    # FP8 checkpoints say only that their KV has static scales, and Quark's name the layers whose KV is in fp8.
+    if scheme == "static" or _entry(_entry(settings, "export"), "kv_cache_group"):
+        return "fp8"
+    return str(scheme) if scheme and str(scheme).lower() != "none" else None
+
+
+def _entry(settings: Any, key: str) -> Any:
+    return settings.get(key) if isinstance(settings, dict) else None
 
 
 def _known(value: Any, declaration: str, flag: str) -> str:
