@@ -47,7 +47,18 @@ def stamps(files: Sequence[Path]) -> list[tuple[int, int, int]]:
 
 def check_unchanged(files: Sequence[Path], before: Sequence[tuple[int, int, int]]) -> None:
     if stamps(files) != list(before):
-        raise DisaggError(f"the weights in {str(files[0].parent)!r} changed while they were read; start again")
+        raise _changed(files)
+
+
+def check_older(files: Sequence[Path], moment: float) -> None:
+    """For weights that another program has loaded since that moment. A link on the way to them may be what changed."""
+    links = {path for file in files for path in (file, *file.absolute().parents) if path.is_symlink()}
+    if any(status.st_ctime > moment for status in (*map(_status, files), *map(Path.lstat, links))):
+        raise _changed(files)
+
+
+def _changed(files: Sequence[Path]) -> DisaggError:
+    return DisaggError(f"the weights in {str(files[0].parent)!r} changed while they were read; start again")
 
 
 def weights_digest(files: Sequence[Path], share: Share = ALONE) -> str:

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -127,6 +128,21 @@ def test_a_file_whose_times_prove_nothing_is_read_at_every_start(folder, reads, 
     first = identity(folder)
     checkpoints.edit(folder, lambda tensors: tensors[EXPERTS][3, 5, 7].add_(1))
     assert identity(folder) != first
+
+
+@pytest.mark.parametrize("replaced", ["file", "link"])
+def test_weights_that_another_program_has_loaded_must_be_older_than_it(folder, tmp_path_factory, replaced):
+    staged = shutil.copytree(folder, tmp_path_factory.mktemp("staged") / "model")
+    (link := staged.with_name("current")).symlink_to(folder)
+    files, started = [link / "model.safetensors"], time.time()
+    digest.check_older(files, started)
+    time.sleep(0.02)
+    if replaced == "file":
+        os.replace(staged / "model.safetensors", folder / "model.safetensors")
+    else:
+        link.unlink(), link.symlink_to(staged)
+    with pytest.raises(DisaggError, match="changed while they were read"):
+        digest.check_older(files, started)
 
 
 def test_a_rank_refuses_weights_that_were_replaced_after_their_digest_was_taken(folder, workers):

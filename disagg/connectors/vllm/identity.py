@@ -4,6 +4,7 @@ import socket
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch.distributed as dist
 from vllm.distributed import get_world_group
 
@@ -11,19 +12,22 @@ from disagg.errors import DisaggError
 from disagg.geometry import hub
 from disagg.geometry.config import facts, load_config
 from disagg.models.checkpoint import indexed_files
-from disagg.models.digest import Share, stamps, weights_digest
+from disagg.models.digest import Share, check_older, stamps, weights_digest
 
 _FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "mistral", "dummy")
 """The values of `--load-format` with which we know what vLLM has loaded."""
 
 
 def identity(config: Any) -> dict[str, str]:
-    """Every rank of the server calls it together."""
+    """Every rank of the server calls it together, after vLLM has loaded the weights."""
     model, load_format = config.model_config, str(config.load_config.load_format)
-    folder = hub.local_path(model.model) or hub.cached(model.model, model.revision)
+    local = hub.local_path(model.model)
+    folder = local or hub.cached(model.model, model.revision)
     values = load_config(str(folder)).values | {"overrides": model.hf_overrides or None, "engine": "vLLM on the CPU"}
     files = loaded_files(folder, load_format)
     weights = "dummy" if load_format == "dummy" else weights_digest(files, _among_neighbours(files))
+    if local:
+        check_older(files, psutil.Process().create_time())
     return facts(values) | {"weights": weights, "quantization": str(model.quantization)}
 
 
