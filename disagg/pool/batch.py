@@ -88,6 +88,7 @@ class Batch:
         self._fresh = self._starts == 0
         self._rows = pool.data.view(torch.int64).view(-1, pool.paging.row_bytes // 8)
         self._kv: dict[str, _Blocks] = {}
+        self._visible: dict[str, Tensor] = {}
         self._states: dict[str, Tensor] = {}
         for group, table in zip(self._shard.spec.groups, tables, strict=True):
             if table.numel() and group.per_token:
@@ -118,7 +119,11 @@ class Batch:
 
     def visible(self, group: Group) -> Tensor:
         """[request, new token, key]: whether the one may attend to the other."""
-        return self._kv[group.name].visible
+        if group.name not in self._visible:
+            blocks = self._kv[group.name]
+            new, old = blocks.new[..., None], blocks.old
+            self._visible[group.name] = (old <= new) & (old > new - group.window) if group.window else old <= new
+        return self._visible[group.name]
 
     def write_kv(self, group: Group, layer: int, *parts: Tensor) -> None:
         """Store the new tokens' [request, token, head, dim]."""
@@ -128,9 +133,7 @@ class Batch:
     def read_kv(self, group: Group, layer: int) -> tuple[Tensor, ...]:
         """The keys and values that the new tokens may see, as [request, head, key, dim]."""
         blocks, (memory, page) = self._kv[group.name], self._layer_memory(group, layer)
-        kv = (
-            memory[blocks.table[..., page]].permute(3, 0, 2, 1, 4, 5).flatten(3, 4)[:, :, :, : blocks.visible.shape[-1]]
-        )
+        kv = memory[blocks.table[..., page]].permute(3, 0, 2, 1, 4, 5).flatten(3, 4)[:, :, :, : len(blocks.old)]
         if blocks.unseen is not None:
             # Around a request's tokens lie its pages' old bytes, and a NaN there would survive a weight of zero.
             kv = kv.masked_fill(blocks.unseen, 0)
@@ -156,12 +159,14 @@ class Batch:
         new, old = self.positions, torch.arange(keys, device=table.device)
         if group.window:
             new = new - (self._starts - group.window).clamp(min=0) // size * size
-        visible = old <= new[..., None]
-        if group.window:
-            visible &= old > new[..., None] - group.window
-        unseen = ~visible.any(1)[:, None, :, None] if self._shape.ragged or group.window else None
+        unseen = None
+        if self._shape.ragged or group.window:
+            unseen = old > new[:, -1:]
+            if group.window:
+                unseen |= old <= new[:, :1] - group.window
+            unseen = unseen[:, None, :, None]
         written = table.gather(1, (new // size)[..., None].expand(-1, -1, table.shape[-1]))
-        return _Blocks(table, written, new % size, visible, unseen)
+        return _Blocks(table, written, new % size, new, old, unseen)
 
     def _layer_memory(self, group: Group, layer: int) -> tuple[Tensor, int]:
         """The pool as [page, head, K or V, token, dim] for this layer, and which of a block's pages has it."""
@@ -187,10 +192,14 @@ class Batch:
 
 
 class _Blocks(NamedTuple):
-    """One group's blocks: the pages to read, the page and place of each new token, and the masks."""
+    """One group's blocks: the pages to read, and the page and place of each new token.
+
+    `new` and `old` number the new tokens and the keys from the first block read. No new token sees the `unseen` keys.
+    """
 
     table: Tensor
     written: Tensor
     within: Tensor
-    visible: Tensor
+    new: Tensor
+    old: Tensor
     unseen: Tensor | None

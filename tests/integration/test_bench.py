@@ -41,6 +41,13 @@ def test_the_check_notices_one_wrong_bit(device, kind):
     assert not contents.intact()
 
 
+def test_a_long_request_is_filled_and_checked_with_no_mask_of_every_token_against_every_other(device):
+    workload = Workload("", hybrid("A"), Layout(), Layout(), 500_000)
+    contents = Contents(workload, Shard(workload.spec, Layout(), 0), 16, device, 0)
+    contents.fill()
+    assert contents.intact()
+
+
 @pytest.mark.long
 def test_every_method_runs_on_any_model_and_the_chart_is_drawn(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(checkpoints.NEMOTRON))
