@@ -43,6 +43,11 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    """Triton's bindings report every object that outlives the interpreter."""
+    gc.unfreeze()
+
+
 @pytest.fixture(scope="session")
 def device(request):
     import torch

@@ -1,7 +1,5 @@
 """The entry point: the subcommands, and one line for each mistake."""
 
-import atexit
-import gc
 import signal
 import sys
 from typing import Annotated, NoReturn
@@ -49,8 +47,6 @@ def _before_any_command(
 
 
 def main() -> None:
-    # The last collection would walk all of PyTorch's objects, and delay the exit.
-    atexit.register(gc.freeze)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         sys.exit(typer.main.get_command(app).main(sys.argv[1:] or ["--help"], "disagg", standalone_mode=False))

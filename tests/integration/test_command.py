@@ -23,6 +23,7 @@ def test_the_demo_agrees_with_transformers():
     assert result.returncode == 0, result.stderr
     assert "rank 1 (stage 0, tp 1)   rank 0 (stage 0, tp 0)" in result.stdout
     assert "GB/s" in result.stdout and "agrees with transformers" in result.stdout
+    assert "leaked" not in result.stderr
 
 
 @pytest.mark.long
