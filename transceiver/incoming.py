@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from transceiver import messages as m
-from transceiver.copy.jobs import NOTHING, Copy, Mark, Span
+from transceiver.copy.jobs import Copy, Mark, Span
 from transceiver.copy.lane import Lane
 from transceiver.errors import PeerLost, ProtocolError, SetupError, TransferError, integer
 from transceiver.placement import GivenTables, Tables
@@ -123,7 +123,7 @@ class Incoming(Transfer):
                 # Once every byte is here and vouched for, the sender's blocks no longer matter.
                 if not self._landed:
                     self.fail(message.failure.error())
-            case m.Ready() if not NOTHING.within(message.mark) or message.mark.tokens > self.tokens:
+            case m.Ready() if not Mark().within(message.mark) or message.mark.tokens > self.tokens:
                 self.fail(self._wrong_length(getattr(message, "tokens", message.mark.tokens)))
             case m.Offer() if not flow:
                 self._accept(source, message)
@@ -160,8 +160,10 @@ class Incoming(Transfer):
             if not self._copies and not self.done:
                 self._announce_end()
                 self._on_end(self)
-        elif self._have is not None and not self._landed and self.offered:
+        elif self._have is not None and not self._landed and self._wanted:
             flows = [(source, flow) for source, flow in self.flows.items() if flow]
+            if len(flows) < len(self.flows):
+                return
             if all(flow.complete for _, flow in flows):
                 self._clock_moving(False)
                 self._land(flows)
@@ -228,19 +230,20 @@ class Incoming(Transfer):
         return TransferError(f"the sender's {self.key!r} is at token {tokens}, and the receiver expects {self.tokens}")
 
     def _start(self, source: Source, flow: Inflow) -> None:
-        if source.route and self._have is not None and not self._decided and self._involved(source, flow):
-            if self._moving_since is None and flow.ready != NOTHING:
-                self._clock_moving(True)
-            held = Mark(self._have)
-            flow.taken, flow.ready = Span(self.tokens, held, held, 0, 0), flow.ready.join(held)
-            flow.volume = source.volume(self.tokens, self._have)
-            flow.expected = sum(flow.volume)
-            if flow.expected:
-                source.route.start(flow)
-
-    def _involved(self, source: Source, flow: Inflow) -> bool:
-        """Whether both ranks are of the replicas that hold the request."""
-        return bool(self.tables) and source.replica == flow.offer.replica
+        route, both_hold_the_request = source.route, self.tables and source.replica == flow.offer.replica
+        if not route or not both_hold_the_request or self._have is None or self._decided:
+            return
+        if self._moving_since is None and (flow.ready.tokens or flow.ready.layers):
+            self._moving_since = self._settings.clock()
+        held = Mark(self._have)
+        flow.taken, flow.ready = Span(self.tokens, held, held, 0, 0), flow.ready.join(held)
+        route.advance(flow)
+        # The bookkeeping comes second, so that it runs beside the copy.
+        volume = source.volume(self.tokens, self._have)
+        flow.entry = m.Flow(source.rank, self._rank, route.name, route.transport, *volume)
+        flow.expected = sum(volume)
+        if flow.expected:
+            route.ask(flow)
 
     def _behind(self, source: Source, flow: Inflow) -> bool:
         since = Mark(self._have or 0)
@@ -256,9 +259,5 @@ class Incoming(Transfer):
     def _land(self, flows: list[tuple[Source, Inflow]]) -> None:
         self._landed = True
         self.note = next((flow.note or b"" for source, flow in flows if source.rank == 0), b"")
-        moved = tuple(
-            m.Flow(source.rank, self._rank, route.name, route.transport, *flow.volume)
-            for source, flow in flows
-            if (route := source.route) and self._involved(source, flow)
-        )
+        moved = tuple([flow.entry for _, flow in flows if flow.entry])
         self._report(m.Report(self.key, self.id or b"", None, moved, self._moving_seconds, self._replica))

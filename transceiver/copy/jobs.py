@@ -55,13 +55,12 @@ class Mark:
     layers: int = 0
 
     def join(self, other: "Mark") -> "Mark":
+        if other.tokens <= self.tokens and other.layers <= self.layers:
+            return self
         return Mark(max(self.tokens, other.tokens), max(self.layers, other.layers))
 
     def within(self, other: "Mark") -> bool:
         return self.tokens <= other.tokens and self.layers <= other.layers
-
-
-NOTHING = Mark()
 
 
 class Span(NamedTuple):

@@ -5,7 +5,7 @@ from functools import partial
 
 from transceiver import sharing
 from transceiver.cache import CacheSpec
-from transceiver.copy.jobs import Copy, Jobs
+from transceiver.copy.jobs import Copy, Jobs, Span
 from transceiver.copy.lane import Lane
 from transceiver.errors import LeaseLost, SetupError, TransferError
 from transceiver.layout import Shard
@@ -40,25 +40,26 @@ class Direct:
         except SetupError as error:
             flow.landing.fail(TransferError(f"the sender's offer is invalid: {error}"))
 
-    def start(self, flow: Inflow) -> None:
-        self.advance(flow)
+    def ask(self, flow: Inflow) -> None:
+        """The receiver pulls."""
 
     def advance(self, flow: Inflow) -> None:
-        since = flow.taken.until
-        step = self.jobs.span(flow.landing.tokens, since, since.join(flow.ready))
+        # `ready` only grows, so it includes all that has been taken.
+        step = self.jobs.span(flow.landing.tokens, flow.taken.until, flow.ready)
         if step.stop and not flow.copying:
-            flow.copying, flow.taken = True, step._replace(start=step.stop)
-            flow.landing.write(Copy(self.jobs, step, flow.source, flow.landing.tables), partial(self._copied, flow))
+            flow.copying = True
+            copy = Copy(self.jobs, step, flow.source, flow.landing.tables)
+            flow.landing.write(copy, partial(self._copied, flow, step))
 
     def close(self) -> None:
         for close in (self._leases.close, *(mapping.close for mapping in self._mappings)):
             self._lane.after_copies(close)
 
-    def _copied(self, flow: Inflow, written: bool) -> None:
-        flow.copying = False
+    def _copied(self, flow: Inflow, step: Span, written: bool) -> None:
+        flow.copying, flow.taken = False, step
         if not written:
             return
-        flow.landed += flow.taken.stop
+        flow.landed += step.stop
         flow.vouched = self._leases.holds(flow.offer.lease)
         if not flow.vouched:
             flow.landing.fail(LeaseLost(f"the sender took back the blocks of {flow.landing.key!r} during the copy"))

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from transceiver.copy.jobs import Copy, Jobs, Mark, Span
 from transceiver.errors import TransferError
-from transceiver.messages import Offer
+from transceiver.messages import Flow, Offer
 from transceiver.placement import Tables
 
 
@@ -37,9 +37,9 @@ class Inflow:
     """How far the sender says that it is."""
     note: bytes | None
     taken: Span = field(default=Span(0, Mark(), Mark(), 0, 0))
-    """What is left of the step that the route is on."""
-    volume: tuple[int, int] = (0, 0)
-    """The bytes of KV and of state that the receiver lacks. Together they are `expected`."""
+    """The last step that the route has taken. If it comes in chunks, `start` says how far."""
+    entry: Flow | None = None
+    """Its line in the receipt, once the receiver has said what it lacks. Its bytes are those `expected`."""
     expected: int = 0
     landed: int = 0
     vouched: bool = False
@@ -59,10 +59,10 @@ class Route(Protocol):
     def accept(self, flow: Inflow) -> None:
         """The offer has come."""
 
-    def start(self, flow: Inflow) -> None:
-        """The receiver has reserved its blocks."""
-
     def advance(self, flow: Inflow) -> None:
-        """The sender has let more go."""
+        """The receiver has reserved its blocks, or the sender has let more go. A route that pulls takes what it can."""
+
+    def ask(self, flow: Inflow) -> None:
+        """The receiver has reserved its blocks, and lacks some bytes. A route that pushes tells the sender."""
 
     def close(self) -> None: ...

@@ -71,7 +71,7 @@ class Unpacker:
     def accept(self, flow: Inflow) -> None:
         """The sender reads its own tables."""
 
-    def start(self, flow: Inflow) -> None:
+    def ask(self, flow: Inflow) -> None:
         self._send(Ask(flow.landing.key, flow.offer.id, flow.taken.until.tokens))
 
     def advance(self, flow: Inflow) -> None:
