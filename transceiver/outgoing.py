@@ -92,20 +92,23 @@ class Outgoing(Transfer):
         send(Offer(self.key, id, self.mark, self._note, self.whole.tokens, tables, self.lease, self._replica))
 
     def finish(self, error: TransferError | None) -> None:
+        """A receiving rank has ended it. If that was a failure, the other ranks learn the same cause."""
+        self._end(error, error)
+
+    def fail(self, error: TransferError) -> None:
+        self._end(error, error if isinstance(error, Cancelled) else LeaseLost(f"the sender gave up: {error}"))
+
+    def _end(self, error: TransferError | None, for_readers: TransferError | None) -> None:
         """Bytes that a copy reads from now on are never committed, so the blocks are free at once."""
         if self.done:
             return
         self.error = error
         self._on_end(self)
-        if error and self.id is not None:
-            seen = error if isinstance(error, Cancelled) else LeaseLost(f"the sender gave up: {error}")
+        if for_readers and self.id is not None:
             for reader in self.readers.values():
-                reader.send(Revoked(self.key, self.id, Failure.of(seen)))
+                reader.send(Revoked(self.key, self.id, Failure.of(for_readers)))
         self.readers.clear()
         self._announce_end()
-
-    def fail(self, error: TransferError) -> None:
-        self.finish(error)
 
     def _reach(self, mark: Mark, note: bytes | None) -> None:
         if self.done or self._note is not None:

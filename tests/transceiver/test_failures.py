@@ -196,7 +196,8 @@ def test_a_page_out_of_range_is_refused_on_either_side():
         with pytest.raises(SetupError, match="names a page outside"):
             rig.senders[0].offer("mine", 1, [[10**6], [0] * 99])
         request = rig.offer(rig.request())
-        request.offers[0].tables[0][0] = 10**6
+        (offer,), (kv, state) = request.offers, request.offers[0].tables
+        offer.tables = kv + 10**6, state
         all_fail(rig.receive(rig.expect(request)).incoming, TransferError, "offer is invalid")
         assert bool((rig.destinations[0].memory.arenas[0] == POISON).all())
 

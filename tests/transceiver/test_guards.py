@@ -61,6 +61,15 @@ def test_a_damaged_byte_fails_its_own_transfer_on_every_rank_and_no_other(monkey
         eventually(rig.idle)
 
 
+def test_a_rank_that_hears_of_a_failure_through_the_sender_learns_its_cause():
+    with Rig("ucx", source="tp=1", destination="tp=2") as rig:
+        request = rig.start(seal=False)
+        eventually(lambda: all(incoming.offered for incoming in request.incoming))
+        with rig.receivers[1].loop.lock:
+            request.incoming[1].decide(Corrupted("a wrong checksum"))
+        all_fail(request.incoming, Corrupted, "a wrong checksum")
+
+
 def test_a_sender_that_aborts_100_requests_frees_the_receiver_with_no_deadline(route):
     with Rig(route, tokens=2, requests=100, timeout=1000, lease=1000) as rig:
         requests = [rig.start(str(n), seal=False) for n in range(100)]
