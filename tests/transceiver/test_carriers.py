@@ -92,7 +92,6 @@ def test_a_link_between_processes_is_named_as_ucx_reports_it(device, tmp_path, w
     assert receiver.returncode == 0, (tmp_path / "log").read_text()[-4000:]
     link, carried = json.loads(output), largest_messages_go_by((tmp_path / "log").read_text())
     print(torch.cuda.get_device_name() if device.type == "cuda" else "CPU", link, "UCX:", carried)
-    assert (link["transport"], link["checksum"]) == (expected[0] or carried, expected[1]) and link[
-        "transport"
-    ] == carried
+    assert (link["transport"], link["checksum"]) == (expected[0] or carried, expected[1])
+    assert link["transport"] == carried
     assert link["refusal"] is None if carried == best else f"uses {carried}, and {best} is required" in link["refusal"]
