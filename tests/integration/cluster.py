@@ -1,7 +1,9 @@
 """Workers and routers as the processes that an operator starts, and a plain HTTP client for them."""
 
+import itertools
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -21,9 +23,18 @@ DISAGG = (sys.executable, "-m", "disagg")
 START_SECONDS = 180
 
 
+# The kernel gives out no port below 32768, so nothing takes one of these before its server has started. Each of
+# pytest's processes has a thousand of its own.
+_FIRST_PORT = 10000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 12)
+_PORTS = itertools.cycle(random.sample(range(_FIRST_PORT, _FIRST_PORT + 1000), 1000))
+
+
 def free_port(host="127.0.0.1"):
-    with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
-        return listener.getsockname()[1]
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for port in itertools.islice(_PORTS, 1000):
+        with suppress(OSError), socket.create_server((host, port), family=family):
+            return port
+    raise OSError(f"no port of {host} is free")
 
 
 def default_environment(**more):

@@ -163,7 +163,8 @@ with Sender(tiny_blocks(1)[1]):
 
 @pytest.mark.long
 def test_a_forked_child_can_make_a_rank_of_its_own(pytestconfig):
-    subprocess.run([sys.executable, "-c", IN_A_CHILD], check=True, cwd=pytestconfig.rootpath)
+    environment = os.environ | {"PYTHONPATH": str(pytestconfig.rootpath)}
+    subprocess.run([sys.executable, "-c", IN_A_CHILD], check=True, env=environment)
 
 
 def tiny_blocks(count, layers=1):
