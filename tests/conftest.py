@@ -20,7 +20,6 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    gc.set_threshold(50_000)
     import torch
 
     # The reference models are tiny, and OpenMP's idle threads would spin beside the ranks.

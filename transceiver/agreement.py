@@ -46,8 +46,7 @@ class Leader:
             del self._open[report.id]
             flows = tuple(flow for _, each in sorted(reports.items()) for flow in each.flows)
             receipt = Receipt(flows, max(each.seconds for each in reports.values()))
-            if self._ranks > 1:
-                self._tell(m.Verdict(report.key, report.id, report.failure))
+            self._tell(m.Verdict(report.key, report.id, report.failure))
             incoming.decide(report.failure.error() if report.failure else None, receipt)
 
     def tick(self) -> None:

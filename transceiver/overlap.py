@@ -5,7 +5,7 @@ of one then covers some pages of the other, and `claims` keeps those from being 
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import accumulate, product
 from math import gcd
@@ -33,11 +33,11 @@ class Footprint(NamedTuple):
 
     @property
     def extent(self) -> int:
-        return _extent(self.shape, self.strides)
+        return _extent(self.axes)
 
     @property
     def page_extent(self) -> int:
-        return _extent(self.shape[1:], self.strides[1:])
+        return _extent(self.axes[1:])
 
     @property
     def axes(self) -> Axes:
@@ -46,8 +46,7 @@ class Footprint(NamedTuple):
     def page_runs(self) -> Iterator[tuple[int, int]]:
         """Where page 0 lies, as the starts and stops of runs that no other page of this view lies within."""
         axes = self.axes[1:]
-        inner = [(size, stride) for size, stride in axes if stride < self.strides[0]]
-        length = _extent([size for size, _ in inner], [stride for _, stride in inner])
+        length = _extent((size, stride) for size, stride in axes if stride < self.strides[0])
         outer = [range(0, size * stride, stride) for size, stride in axes if stride >= self.strides[0]]
         for offsets in product(*outer):
             yield self.address + sum(offsets), self.address + sum(offsets) + length
@@ -83,8 +82,8 @@ def aliases(footprints: Sequence[Footprint]) -> set[Alias]:
     return found
 
 
-def _extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+def _extent(axes: Iterable[tuple[int, int]]) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in axes)
 
 
 def _meet(first: Axes, second: Axes, distance: int) -> bool:
@@ -96,7 +95,7 @@ def _meet(first: Axes, second: Axes, distance: int) -> bool:
     for size, stride in first + second:
         if size > 1 and stride:
             most_steps[stride] += size - 1
-    return _adds_up(sorted(most_steps.items()), distance + sum((size - 1) * stride for size, stride in second))
+    return _adds_up(sorted(most_steps.items()), distance + _extent(second) - 1)
 
 
 def _adds_up(terms: list[tuple[int, int]], total: int) -> bool:

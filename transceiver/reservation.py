@@ -24,9 +24,9 @@ class Reservation:
         self._deal = shard.token_deal
         extents = []
         for group, region, part in zip(shard.spec.groups, memory.placement.regions, self._parts, strict=True):
-            first, end = (self._deal.below(group.first_token(tokens)), self._deal.below(tokens))
-            if not group.per_token:
-                first, end = 0, 1
+            first, end = 0, 1
+            if group.per_token:
+                first, end = self._deal.below(group.first_token(tokens)), self._deal.below(tokens)
             extents.append(
                 Extent(part.start, part.stop, group.per_token, first, end, region.block_size, region.pages_per_block)
             )

@@ -12,6 +12,7 @@ from disagg.geometry.builtin import GEOMETRIES
 
 QUANTISATION_FILE = "hf_quant_config.json"
 MAX_CONFIG_BYTES = 4 << 20
+QUANTISATION_KEYS = ("quantization_config", "compression_config")
 MAX_LAYERS = 4096
 MAX_SIZE = 1 << 24
 _NOT_MATHEMATICS = {"_name_or_path", "transformers_version", "architectures", "auto_map", "dtype", "use_cache"}
@@ -27,7 +28,7 @@ class Config:
         self.values = dict(values)
         if isinstance(text, dict):
             # A text model with no dtype or quantisation of its own has the whole model's.
-            inherited = ("dtype", "quantization_config", "compression_config")
+            inherited = ("dtype", *QUANTISATION_KEYS)
             self.values |= {name: value for name, value in text.items() if value or not name.endswith(inherited)}
         self.family = str(model_type(self.values)).removesuffix("_text")
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from disagg.errors import DisaggError
-from disagg.geometry.config import QUANTISATION_FILE, Config, read_json
+from disagg.geometry.config import QUANTISATION_FILE, QUANTISATION_KEYS, Config, read_json
 from disagg.geometry.kinds import Dtypes
 from transceiver.cache import ITEM_BYTES
 
@@ -31,7 +31,7 @@ def _declared(config: Config, keys: tuple[str, ...], flag: str) -> str | None:
 
 def _quantised_kv(config: Config) -> str | None:
     """Most tools declare it in config.json, and older ModelOpt in a file of its own."""
-    places = [("config.json", config.values.get(key)) for key in ("quantization_config", "compression_config")]
+    places = [("config.json", config.values.get(key)) for key in QUANTISATION_KEYS]
     if config.folder and (config.folder / QUANTISATION_FILE).exists():
         places.append((QUANTISATION_FILE, read_json(config.folder / QUANTISATION_FILE)))
     for file, settings in places:

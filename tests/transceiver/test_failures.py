@@ -196,8 +196,10 @@ def test_a_page_out_of_range_is_refused_on_either_side():
         with pytest.raises(SetupError, match="names a page outside"):
             rig.senders[0].offer("mine", 1, [[10**6], [0] * 99])
         request = rig.offer(rig.request())
-        (offer,), (kv, state) = request.offers, request.offers[0].tables
-        offer.tables = kv + 10**6, state
+        (offer,) = request.offers
+        # The offer's claim counts on its own tables, so only a copy of them may be spoiled.
+        offer.tables = tuple(table.copy() for table in offer.tables)
+        offer.tables[0][0] = 10**6
         all_fail(rig.receive(rig.expect(request)).incoming, TransferError, "offer is invalid")
         assert bool((rig.destinations[0].memory.arenas[0] == POISON).all())
 

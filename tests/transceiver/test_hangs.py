@@ -90,17 +90,16 @@ def test_an_engine_whose_changed_raises_is_told_that_it_will_hear_no_more(logged
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_callback_that_calls_exit_is_a_failure_like_any_other(caplog):
+def test_a_callback_that_calls_exit_is_a_failure_like_any_other(logged_bug):
     def leave(*error):
         told.extend(error)
-        sys.exit("enough")
+        sys.exit("a bug")
 
     told = []
     with Rig("direct", receiving={"changed": leave, "broken": leave}, **PATIENT) as rig:
         request = rig.start(seal=False)
-        all_fail([*request.incoming, *request.offers], TransferError, "SystemExit: enough")
+        all_fail([*request.incoming, *request.offers], TransferError, "SystemExit: a bug")
         eventually(lambda: told)
-    caplog.get_records("call").clear()
 
 
 def test_a_message_that_trips_a_bug_ends_only_its_own_peers_transfers(logged_bug):

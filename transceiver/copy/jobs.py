@@ -55,7 +55,7 @@ class Mark:
     layers: int = 0
 
     def join(self, other: "Mark") -> "Mark":
-        if other.tokens <= self.tokens and other.layers <= self.layers:
+        if other.within(self):
             return self
         return Mark(max(self.tokens, other.tokens), max(self.layers, other.layers))
 

@@ -28,8 +28,8 @@ _WORDS = "some words of the user"
 class Chat:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer, self._backend = tokenizer, tokenizer.backend_tokenizer
-        added, turn_marks = self._backend.get_added_tokens_decoder(), self._turn_marks()
-        special = {id: token for id, token in added.items() if token.special or id in turn_marks}
+        added, turn_tokens = self._backend.get_added_tokens_decoder(), self._turn_tokens()
+        special = {id: token for id, token in added.items() if token.special or id in turn_tokens}
         self._spellings = {id: token.content for id, token in special.items()}
         self._pattern = _any_of(self._spellings.values())
         self._initials = sorted({spelling[0] for spelling in self._spellings.values()})
@@ -49,23 +49,23 @@ class Chat:
         """`encode` applies a tokenizer to a text, and may refuse one that is too long."""
         text = self._render(messages)
         ids = encode(self._backend, text)
-        marks = _Marks.unused_in([text, *(value for each in messages for value in each.values())], self._initials)
+        disguise = _Disguise.unused_in([text, *(value for each in messages for value in each.values())], self._initials)
         # No token that remains in this text can have a part of a message in it.
-        disarmed = self._render(_change(messages, marks.disarm))
-        # The marks may change what the template decides, so the tokens that it names are also counted without them.
+        disarmed = self._render(_change(messages, disguise.disarm))
+        # The disguise may change what the template decides, so the tokens that it names are also counted without it.
         allowed = self._named_tokens(messages)
         allowed |= Counter(self._pattern.findall(disarmed))
         template_tokens = _any_of(allowed)
-        hidden = _change(messages, partial(marks.hide, template_tokens))
+        hidden = _change(messages, partial(disguise.hide, template_tokens))
         if hidden == messages and Counter(self._spellings[id] for id in ids if id in self._spellings) <= allowed:
             return ids
         # The template gets the messages as they are wherever it can, since it may look for tags in them.
         text = self._render(hidden)
         if not Counter(template_tokens.findall(text)) <= allowed:
             text = disarmed
-        return self._real(encode(self._as_text, marks.remove(self._aliased(template_tokens, text))))
+        return self._real(encode(self._as_text, disguise.remove(self._aliased(template_tokens, text))))
 
-    def _turn_marks(self) -> set[int]:
+    def _turn_tokens(self) -> set[int]:
         """The tokens on each side of a user's words. Some tokenizers, such as DeepSeek's, do not call them special."""
         try:
             before, _, after = self._render([{"role": "user", "content": _WORDS}]).partition(_WORDS)
@@ -96,7 +96,7 @@ class Chat:
         return [self._real_ids.get(id, id) for id in ids]
 
 
-class _Marks(NamedTuple):
+class _Disguise(NamedTuple):
     """Characters that a chat does not use: a fence, and a stand-in for each special token's first character."""
 
     fence: str
