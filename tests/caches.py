@@ -10,7 +10,7 @@ from disagg.geometry import kinds
 from disagg.pool.pages import Paging
 from disagg.pool.pool import Pool
 from transceiver import register, zeros
-from transceiver.cache import ITEM_BYTES, CacheSpec
+from transceiver.cache import DTYPES, CacheSpec
 from transceiver.layout import Layout, Shard
 from transceiver.memory import Memory
 
@@ -38,7 +38,7 @@ def random_spec(rng):
     """Beside `hybrid`'s kinds it may have a latent, Mamba1, a short conv, scales, and a layer for drafts."""
     heads = rng.choice([4, 6, 12])
     pattern = "".join(rng.choices("AWMD-", k=rng.randint(0, 6))) + rng.choice("AWMD")
-    dtypes, dim = kinds.Dtypes(*rng.choices(list(ITEM_BYTES), k=3)), rng.choice([1, 3, 4, 8, 16])
+    dtypes, dim = kinds.Dtypes(*rng.choices(list(DTYPES), k=3)), rng.choice([1, 3, 4, 8, 16])
     spec = hybrid(pattern, heads, *rng.choices(divisors(heads), k=2), dtypes, dim)
     some = sorted(rng.sample(range(spec.layers), rng.randint(1, min(2, spec.layers))))
     scaled = kinds.attention([spec.layers], dtypes, heads=heads, kv_heads=2, head_dim=dim, scales=True)
@@ -55,7 +55,7 @@ def random_counterpart(rng, spec):
     """The other side's description: it may have other dtypes, and lack an optional group or have one more."""
 
     def vary(group):
-        parts = [replace(c, dtype=rng.choice([c.dtype, *ITEM_BYTES])) for c in group.components]
+        parts = [replace(c, dtype=rng.choice([c.dtype, *DTYPES])) for c in group.components]
         return replace(group, components=parts) if rng.random() < 0.3 else group
 
     extra = replace(spec.groups[0], name="only here", optional=True)

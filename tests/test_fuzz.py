@@ -32,7 +32,7 @@ EXPORT = m.Export((HANDLE,), (Region(16, 1, 4, ((View(0, 0, 64, 0, (8, 4, 2)),),
 MESSAGES = [
     m.Hello(hybrid(), {"weights": "a"}, Layout(2, 2, (3, 4)), 1),
     m.Welcome(hybrid("A"), Layout(), 0, ("127.0.0.1:1",), EXPORT, "", b"ucx", None),
-    m.Offer("key", b"id", Mark(1, 2), b"note", 5, (b"\0" * 8,), Lease(1, 2), 0),
+    m.Offer("key", b"id", Mark(1, 2), b"note", (b"\0" * 8,), 5, Lease(1, 2), 0),
     m.Chunk("key", b"id", Mark(), 0, 16, 7, 2**64 - 1),
     m.Report("key", b"id", m.Failure("Cancelled", "why"), (m.Flow(0, 1, "ucx", "tcp", 1, 2),), 0.5),
     m.Renew((b"a", b"b")),

@@ -1,6 +1,6 @@
 """What a cache holds, as data in global coordinates: no rank, layout or address appears here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
 
@@ -25,7 +25,16 @@ DTYPES = {
     "float8_e4m3fn": Format(4, 3),
     "float8_e5m2": Format(5, 2),
 }
+"""The dtypes that a receiver can convert."""
+_UNCONVERTED = {
+    1: ("uint8", "int8", "bool", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2"),
+    2: ("uint16", "int16"),
+    4: ("uint32", "int32", "complex32"),
+    8: ("uint64", "int64", "float64", "complex64"),
+    16: ("complex128",),
+}
 ITEM_BYTES = {name: (1 + sum(bits)) // 8 for name, bits in DTYPES.items()}
+ITEM_BYTES |= {name: size for size, names in _UNCONVERTED.items() for name in names}
 
 
 @dataclass(frozen=True)
@@ -70,9 +79,12 @@ class Group:
     """If set, only that many of the last tokens are kept. Table entries for earlier blocks are never used."""
     optional: bool = False
     """It travels only if both sides have it. Its layers may follow the model's last, as a draft model's do."""
+    kind: str = ""
+    """Groups of one kind differ only in their layers, which the two sides may divide among them differently."""
 
     def __post_init__(self) -> None:
         require_type("a group's name", self.name, str, "a str")
+        require_type("a group's kind", self.kind, str, "a str")
         normalise(self, "heads", "window", layers=int, components=Component)
         if type(self.per_token) is not bool or type(self.optional) is not bool:
             raise SetupError(f"per_token and optional of the {self.name} group must be True or False")
@@ -86,6 +98,11 @@ class Group:
                     f"{self.heads} {self.name} heads cannot be shared evenly among the {component.units} "
                     f"heads or groups of {component.name}"
                 )
+
+    @property
+    def wire_name(self) -> str:
+        """What the other side knows its layers by."""
+        return self.kind or self.name
 
     def first_token(self, tokens: int) -> int:
         """The first one that a request of that length still holds."""
@@ -116,6 +133,23 @@ class CacheSpec:
             valid = {layer for layer in group.layers if layer >= 0 and (layer < self.layers or group.optional)}
             if list(group.layers) != sorted(valid):
                 raise SetupError(f"the {group.name} layers must be distinct, ascending and below {self.layers}")
+        if len({group.wire_name for group in self.groups}) < len(self.groups):
+            self.merged()
+
+    def merged(self) -> "CacheSpec":
+        """With one group for each kind."""
+        kinds: dict[str, Group] = {}
+        for group in self.groups:
+            bare = replace(group, name=group.wire_name, kind="", layers=())
+            known = kinds.get(bare.name, bare)
+            if replace(known, layers=()) != bare or set(known.layers) & set(group.layers):
+                raise SetupError(f"the groups of the kind {bare.name} must be alike, each with layers of its own")
+            kinds[bare.name] = replace(bare, layers=tuple(sorted(known.layers + group.layers)))
+        return CacheSpec(self.layers, tuple(kinds.values()))
+
+    def locate(self, wire_name: str, layer: int) -> int:
+        """The index of the group that holds this layer of that kind."""
+        return next(i for i, group in enumerate(self.groups) if group.wire_name == wire_name and layer in group.layers)
 
     def index(self, group: str) -> int:
         return [each.name for each in self.groups].index(group)
@@ -133,6 +167,7 @@ class CacheSpec:
         facts: dict[str, object] = {"layers": self.layers, "groups": [group.name for group in self.groups]}
         for group in self.groups:
             facts[f"{group.name}.layers"] = list(group.layers)
+            facts[f"{group.name}.kind"] = group.wire_name
             facts[f"{group.name}.heads"] = group.heads
             facts[f"{group.name}.per_token"] = group.per_token
             facts[f"{group.name}.window"] = group.window

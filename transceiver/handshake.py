@@ -14,7 +14,8 @@ def compare(first: Mapping[str, str], second: Mapping[str, str], names: tuple[st
 
 
 def travelling(sender: CacheSpec, receiver: CacheSpec) -> CacheSpec:
-    """The sender's cache, less the optional groups that the receiver lacks. Only dtypes may differ otherwise."""
+    """The sender's kinds, less the optional ones that the receiver lacks. Only dtypes may differ otherwise."""
+    sender, receiver = sender.merged(), receiver.merged()
     sent, taken = _shared(sender, receiver), _shared(receiver, sender)
     first, second = ({k: v for k, v in each.fields().items() if not k.endswith(".dtype")} for each in (sent, taken))
     compare(first, second, ("the sender", "the receiver"))
@@ -23,14 +24,25 @@ def travelling(sender: CacheSpec, receiver: CacheSpec) -> CacheSpec:
 
 def check_dtypes(sent: CacheSpec, receiver: CacheSpec, lossy: Collection[str]) -> None:
     """Only the receiver asks this, since it is the one that converts."""
+    receiver = receiver.merged()
     for group in sent.groups:
         for theirs, ours in zip(group.components, receiver.groups[receiver.index(group.name)].components, strict=True):
-            name = f"{theirs.dtype}->{ours.dtype}"
-            if not DTYPES[theirs.dtype].within(DTYPES[ours.dtype]) and name not in lossy:
+            if remedy := _remedy(theirs.dtype, ours.dtype, lossy):
                 raise Incompatible(
                     f"{group.name}.{ours.name}.dtype differs: {theirs.dtype} at the sender, {ours.dtype} at the "
-                    f"receiver; make them equal, or accept the rounding with lossy=({name!r},)"
+                    f"receiver; {remedy}"
                 )
+
+
+def _remedy(old: str, new: str, lossy: Collection[str]) -> str | None:
+    """None if the one dtype may become the other."""
+    if old == new or (name := f"{old}->{new}") in lossy:
+        return None
+    if old not in DTYPES or new not in DTYPES:
+        return "make them equal"
+    return (
+        None if DTYPES[old].within(DTYPES[new]) else f"make them equal, or accept the rounding with lossy=({name!r},)"
+    )
 
 
 def _shared(spec: CacheSpec, other: CacheSpec) -> CacheSpec:

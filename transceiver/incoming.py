@@ -8,8 +8,6 @@ from collections.abc import Callable, Sequence
 from threading import RLock
 from typing import NamedTuple, Protocol
 
-import numpy as np
-
 from transceiver import messages as m
 from transceiver.copy.jobs import Copy, Mark, Span
 from transceiver.copy.lane import Lane
@@ -87,14 +85,14 @@ class Incoming(Transfer):
         have, replica = integer("have", have), integer("replica", replica)
         if not 0 <= have <= self.tokens:
             raise SetupError(f"transfer {self.key!r} has {self.tokens} tokens, so the receiver cannot have {have}")
-        pages = self._reservation.check(tables, replica)
+        held = self._reservation.check(tables, replica)
         with self._lock:
             if self._have is not None:
                 raise SetupError(f"transfer {self.key!r} is already receiving")
             if self._decided:
                 return
-            self._reservation.claim_to_write(pages, have)
-            self.tables, self._have, self._replica = self._reservation.tables(pages), have, replica
+            self._reservation.claim_to_write(held, have)
+            self.tables, self._have, self._replica = held.tables if held else (), have, replica
             # Work that the caller has queued on these blocks, such as clearing them, must not overtake the copies.
             self._lane.follow_caller()
             for source, flow in self.flows.items():
@@ -132,7 +130,8 @@ class Incoming(Transfer):
                     flow.ready.join(message.mark),
                     flow.note if message.note is None else message.note,
                 )
-                if source.route and flow.expected:
+                self._hear_tables(source, flow, message)
+                if source.route and flow.expected and not self._decided:
                     source.route.advance(flow)
             case m.Sent() if flow:
                 flow.vouched = True
@@ -219,12 +218,14 @@ class Incoming(Transfer):
             return self.fail(self._wrong_length(offer.tokens))
         if any(flow and flow.offer.replica != offer.replica for flow in self.flows.values()):
             return self.fail(TransferError(f"the sender's ranks disagree on the replica that holds {self.key!r}"))
-        tables = tuple(np.frombuffer(table, np.int32, len(table) // 4).copy() for table in offer.tables)
-        flow = self.flows[source] = Inflow(self, offer, tables, offer.mark, offer.note)
-        if source.route and source.replica == offer.replica:
-            source.route.accept(flow)
+        flow = self.flows[source] = Inflow(self, offer, (), offer.mark, offer.note)
+        self._hear_tables(source, flow, offer)
         self._start(source, flow)
         self._settings.changed()
+
+    def _hear_tables(self, source: Source, flow: Inflow, ready: m.Ready) -> None:
+        if source.route and source.replica == flow.offer.replica:
+            source.route.accept(flow, ready)
 
     def _wrong_length(self, tokens: int) -> TransferError:
         return TransferError(f"the sender's {self.key!r} is at token {tokens}, and the receiver expects {self.tokens}")

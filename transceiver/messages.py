@@ -12,7 +12,7 @@ from transceiver.lease import Lease
 from transceiver.placement import Region
 from transceiver.sharing import Handle
 
-VERSION = 3
+VERSION = 4
 MAX_MESSAGE_BYTES, MAX_MESSAGE_ITEMS = 16 << 20, 1 << 19
 MAX_KEY_LENGTH, MAX_ID_BYTES, MAX_REASON_LENGTH = 256, 16, 2000
 MAX_NOTE_BYTES = 1 << 20
@@ -149,13 +149,14 @@ class Ready:
     mark: Mark
     note: bytes | None
     """Set once the sender has sealed the offer."""
+    tables: tuple[bytes, ...]
+    """The entries that each of the sender's tables has gained, or nothing if none has gained any."""
 
 
 @dataclass(frozen=True)
 class Offer(Ready):
     tokens: int
     """The request's length, which is also the position at which its state is valid."""
-    tables: tuple[bytes, ...]
     lease: Lease
     replica: int
     """The sender's ranks that hold the request. The others have no tables."""

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import repeat
 from threading import RLock
 
-from transceiver.claims import Pages
 from transceiver.copy.jobs import Mark
 from transceiver.errors import Cancelled, LeaseLost, SetupError, TransferError, integer
 from transceiver.lease import Lease
 from transceiver.messages import MAX_NOTE_BYTES, Failure, Message, Offer, Ready, Revoked
-from transceiver.reservation import Reservation
+from transceiver.placement import GivenTables
+from transceiver.reservation import Held, Reservation
 from transceiver.settings import Settings
 from transceiver.transfer import Transfer
 
@@ -20,6 +21,8 @@ class Reader:
 
     send: Callable[[Message], None]
     advanced: Callable[[], None] | None = None
+    told: tuple[int, ...] = ()
+    """How many entries of each table it has been sent."""
 
 
 class Outgoing(Transfer):
@@ -34,19 +37,28 @@ class Outgoing(Transfer):
         whole: Mark,
         replica: int,
         reservation: Reservation,
-        pages: Pages | None,
+        held: Held | None,
         lease: Lease,
         when_written: Callable[[Callable[[], None]], None],
         ended: Callable[["Outgoing"], None],
     ) -> None:
         super().__init__(key, settings, lock, reservation)
         self.whole, self.lease, self._replica = whole, lease, replica
-        self._pages, self.tables = pages, reservation.tables(pages)
+        self._held, self.tables = held, held.tables if held else ()
         self.mark = Mark()
         self.id: bytes | None = None
         self.readers: dict[object, Reader] = {}
         self._note: bytes | None = None
         self._when_written, self._on_end = when_written, ended
+
+    def extend(self, tables: GivenTables) -> None:
+        """Add these entries to the ends of its tables. A table must reach a token before that token is let go."""
+        self._birthplace.check()
+        with self._lock:
+            if self._held and not self.done:
+                held = self._reservation.extend(self._held, tables)
+                self._reservation.check_distinct(held)
+                self._held, self.tables = held, held.tables
 
     def advance(self, tokens: int = 0, layers: int = 0) -> None:
         """Let go the KV of the first `tokens` tokens, and all KV and state of the model's first `layers` layers.
@@ -71,8 +83,11 @@ class Outgoing(Transfer):
         with self._lock:
             if self.done:
                 return
-            self._reservation.memory.check_in_place()
-            self._reservation.claim_to_read(self._pages)
+            memory = self._reservation.memory
+            memory.check_in_place()
+            if self._held:
+                memory.placement.check_covered(self.tables, self.whole.tokens, mark.tokens, mark.layers)
+            self._reservation.claim_to_read(self._held)
         self._when_written(lambda: self._reach(mark, note))
 
     # The rest is for the transceiver itself, under the lock.
@@ -86,10 +101,10 @@ class Outgoing(Transfer):
         if self.id not in (None, id):
             return send(Revoked(self.key, id, Failure.of(TransferError(f"another receiver has taken {self.key!r}"))))
         self.id = id
-        self.readers.setdefault(peer, Reader(send))
+        reader = self.readers.setdefault(peer, Reader(send))
         self.touch()
-        tables = tuple(table.tobytes() for table in self.tables)
-        send(Offer(self.key, id, self.mark, self._note, self.whole.tokens, tables, self.lease, self._replica))
+        tables = self._untold(reader)
+        send(Offer(self.key, id, self.mark, self._note, tables, self.whole.tokens, self.lease, self._replica))
 
     def finish(self, error: TransferError | None) -> None:
         """A receiving rank has ended it. If that was a failure, the other ranks learn the same cause."""
@@ -116,6 +131,12 @@ class Outgoing(Transfer):
         self.mark, self._note = self.mark.join(mark), note
         self.touch()
         for reader in list(self.readers.values()):
-            reader.send(Ready(self.key, self.id or b"", self.mark, note))
+            reader.send(Ready(self.key, self.id or b"", self.mark, note, self._untold(reader)))
             if reader.advanced:
                 reader.advanced()
+
+    def _untold(self, reader: Reader) -> tuple[bytes, ...]:
+        told, reader.told = reader.told, tuple(map(len, self.tables))
+        if told == reader.told:
+            return ()
+        return tuple(table[start:].tobytes() for table, start in zip(self.tables, told or repeat(0), strict=False))

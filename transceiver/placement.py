@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ GivenTables = Sequence[ArrayLike] | Mapping[str, ArrayLike]
 """In the groups' order, or by their names."""
 
 _INT32 = np.dtype(np.int32)
+_NO_PAGES = np.empty(0, np.int32)
 
 
 @dataclass(frozen=True)
@@ -99,42 +101,62 @@ class Placement:
     def parts(self, tokens: int) -> list[slice]:
         """Where each group's table lies, when those of a request of that length are laid end to end."""
         parts, start = [], 0
-        for group, region in zip(self.shard.spec.groups, self.regions, strict=True):
-            held = self.shard.deal(group).below(tokens) if group.per_token else 1
-            need = -(-held // region.block_size) * region.pages_per_block if region.views else 0
+        for index in range(len(self.regions)):
+            need = self._entries(index, tokens)
             parts.append(slice(start, start + need))
             start += need
         return parts
 
     def join(self, given: GivenTables, parts: list[slice]) -> NDArray[np.int32]:
         """A copy of a request's tables, each cut to its part and checked against its region's bounds."""
-        groups = self.shard.spec.groups
-        if not isinstance(given, (list, tuple)):
-            given = self._in_order(given)
-        if len(given) != len(groups):
-            raise SetupError(f"{len(given)} block tables for {len(groups)} groups; give one for each")
-        tables = [
-            _table(group.name, table, part.stop - part.start)
-            for group, table, part in zip(groups, given, parts, strict=True)
-        ]
-        pages = np.empty(parts[-1].stop, np.int32)
-        for group, region, table, part in zip(groups, self.regions, tables, parts, strict=True):
-            if not _copy_below(table, region.pages, pages, part.start):
-                raise SetupError(f"the {group.name} table names a page outside 0 to {region.pages - 1}")
+        groups, pages = self.shard.spec.groups, np.empty(parts[-1].stop, np.int32)
+        for group, region, entries, part in zip(groups, self.regions, self._in_order(given), parts, strict=True):
+            table = _table(group.name, entries, need := part.stop - part.start)
+            if len(table) < need:
+                raise _short(group.name, len(table), need)
+            _copy_checked(group.name, table, region, pages, part.start)
         return pages
 
-    def tables(self, given: GivenTables, tokens: int) -> Tables:
-        """As `join`, with a table for each group."""
-        parts = self.parts(tokens)
-        pages = self.join(given, parts)
-        return tuple(pages[part] for part in parts)
+    def extend(self, tables: Tables, more: GivenTables, tokens: int) -> Tables:
+        """New tables, with those entries added to their ends. None grows beyond what the request needs."""
+        groups, extended = self.shard.spec.groups, []
+        for index, (entries, part) in enumerate(zip(self._in_order(more), self.parts(tokens), strict=True)):
+            old = tables[index] if tables else _NO_PAGES
+            added = _table(groups[index].name, entries, part.stop - part.start - len(old))
+            table = np.empty(len(old) + len(added), np.int32)
+            table[: len(old)] = old
+            _copy_checked(groups[index].name, added, self.regions[index], table, len(old))
+            extended.append(table)
+        return tuple(extended)
+
+    def check_covered(self, tables: Tables, length: int, tokens: int, layers: int) -> None:
+        """That a request's tables reach the KV of its first `tokens`, and all of the model's first `layers`."""
+        spec = self.shard.spec
+        for index, (group, first) in enumerate(zip(spec.groups, self._first_layers, strict=True)):
+            whole = min(first, spec.layers) < layers
+            need = self._entries(index, length if whole else tokens) if whole or group.per_token else 0
+            if (found := len(tables[index]) if tables else 0) < need:
+                raise _short(group.name, found, need)
+
+    @cached_property
+    def _first_layers(self) -> list[int]:
+        return [min(self.shard.layers_of(group), default=0) for group in self.shard.spec.groups]
+
+    def _entries(self, index: int, tokens: int) -> int:
+        group, region = self.shard.spec.groups[index], self.regions[index]
+        held = self.shard.deal(group).below(tokens) if group.per_token else 1
+        return -(-held // region.block_size) * region.pages_per_block if region.views else 0
 
     def _in_order(self, given: GivenTables) -> Sequence[ArrayLike]:
-        if not isinstance(given, Mapping):
-            return items("tables", given, "a table for each group, by name or in order")
-        names = [group.name for group in self.shard.spec.groups]
-        check_names("groups", given, names)
-        return [given.get(name, ()) for name in names]
+        groups = self.shard.spec.groups
+        if isinstance(given, Mapping):
+            check_names("groups", given, [group.name for group in groups])
+            return [given.get(group.name, ()) for group in groups]
+        if not isinstance(given, (list, tuple)):
+            given = items("tables", given, "a table for each group, by name or in order")
+        if len(given) != len(groups):
+            raise SetupError(f"{len(given)} block tables for {len(groups)} groups; give one for each")
+        return given
 
 
 def check_names(what: str, given: Iterable[str], known: Sequence[str]) -> None:
@@ -143,19 +165,28 @@ def check_names(what: str, given: Iterable[str], known: Sequence[str]) -> None:
             raise SetupError(f"{name!r} is none of this cache's {what}, which are {', '.join(known)}")
 
 
-def _table(name: str, given: ArrayLike, need: int) -> NDArray[np.integer]:
-    """Its first `need` entries, in one of the two types that `_copy_below` is compiled for."""
-    if not need:
-        return np.empty(0, np.int32)
+def _table(name: str, given: ArrayLike, most: int) -> NDArray[np.integer]:
+    """Up to `most` of its first entries, in one of the two types that `_copy_below` is compiled for."""
+    if not most:
+        return _NO_PAGES
     try:
-        pages = np.array(given.cpu().numpy() if isinstance(given, torch.Tensor) else given, copy=None, ndmin=1)[:need]
+        pages = np.array(given.cpu().numpy() if isinstance(given, torch.Tensor) else given, copy=None, ndmin=1)[:most]
     except (ValueError, TypeError) as error:
         raise SetupError(f"the {name} table is not a flat list of block numbers") from error
-    if len(pages) < need:
-        raise SetupError(f"the {name} table has {len(pages)} pages where the request needs {need}")
+    if not len(pages):
+        return _NO_PAGES
     if pages.ndim > 1 or pages.dtype.kind not in "iu":
         raise SetupError(f"the {name} table is not a flat list of block numbers")
     return pages if pages.dtype == _INT32 and pages.flags.carray else pages.astype(np.int64)
+
+
+def _short(name: str, found: int, need: int) -> SetupError:
+    return SetupError(f"the {name} table has {found} pages where the request needs {need}")
+
+
+def _copy_checked(name: str, table: NDArray[np.integer], region: Region, pages: NDArray[np.int32], start: int) -> None:
+    if not _copy_below(table, region.pages, pages, start):
+        raise SetupError(f"the {name} table names a page outside 0 to {region.pages - 1}")
 
 
 @compiled()

@@ -1,5 +1,6 @@
 """What a sending rank and a receiving rank both own: memory, a loop, sockets, a lane, a buffer and a UCX worker."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ from transceiver import cuda
 from transceiver.address import Address
 from transceiver.buffer import TransferBuffer
 from transceiver.control import Channel, Control
+from transceiver.copy.jobs import ALIGN, Jobs
 from transceiver.copy.lane import open_lane
 from transceiver.errors import Cancelled, Incompatible, PeerLost, ProtocolError, SetupError, TransferError, require_type
 from transceiver.forks import Birthplace
@@ -18,6 +20,8 @@ from transceiver.handshake import compare
 from transceiver.loop import Loop, log
 from transceiver.memory import Memory
 from transceiver.messages import Join, Message, Refused, check_size
+from transceiver.placement import Placement
+from transceiver.plan import plan
 from transceiver.settings import Settings
 from transceiver.transfer import Transfer, UsedKeys
 from transceiver.ucx import Arrival, Ucx
@@ -71,6 +75,25 @@ class Rank(ABC):
             raise
         if self.leader:
             self.leader.send(Join(self.facts, self.shard.layout, self.shard.rank, self.address))
+
+    def warm(self) -> None:
+        """Compile and load the copy kernels now, so that no peer's first transfer waits for them."""
+        self._birthplace.check()
+        spec, layout, rank = self.shard.spec, self.shard.layout, self.shard.twin
+        if not (pieces := plan(spec, layout, layout).get((rank, rank))):
+            return
+        # A peer may hold a state the other way round, and its elements then move one by one.
+        states = [part.item_bytes for group in spec.groups if not group.per_token for part in group.components]
+        for source, destination, checks in self._copies():
+            jobs = Jobs(spec, pieces, source, destination, self.memory.device)
+            jobs.checks = checks
+            jobs.widths |= {min(states, default=ALIGN), ALIGN}
+            with self.loop.lock:
+                self._check_open()
+                self.lane.prepare(jobs)
+        loaded = threading.Event()
+        self.loop.serial(self.lane.after_copies, loaded.set)
+        loaded.wait(self.settings.timeout)
 
     def close(self) -> None:
         """Cancel every transfer and give everything back."""
@@ -156,6 +179,10 @@ class Rank(ABC):
     @abstractmethod
     def _handle(self, channel: Channel, message: Message) -> None:
         """A message from someone who dialled this rank."""
+
+    @abstractmethod
+    def _copies(self) -> Iterable[tuple[Placement | None, Placement | None, bool]]:
+        """Each kind that its routes make: the source, the destination, and whether it has a checksum."""
 
     @abstractmethod
     def _transfers(self) -> Iterable[Transfer]: ...

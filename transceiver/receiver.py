@@ -10,6 +10,7 @@ from transceiver.control import Channel
 from transceiver.errors import ProtocolError, TransferError, integer
 from transceiver.incoming import Incoming
 from transceiver.memory import Memory
+from transceiver.placement import Placement
 from transceiver.rank import Rank
 from transceiver.reservation import Reservation
 from transceiver.routes.unpacker import Unpacker
@@ -79,6 +80,13 @@ class Receiver(Rank):
         if not isinstance(sender, str) or sender not in self._connections:
             self._connections[sender] = Connection(self, Address.parse(sender), closed)
         return self._connections[sender]
+
+    def _copies(self) -> Iterable[tuple[Placement | None, Placement | None, bool]]:
+        own = self.memory.placement
+        if self.settings.route != "ucx":
+            yield own, own, False
+        if self.ucx:
+            yield from ((None, own, False), (None, own, True))
 
     def _transfers(self) -> Iterable[Incoming]:
         return self._incoming.values()

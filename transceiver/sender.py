@@ -16,7 +16,7 @@ from transceiver.layout import Shard
 from transceiver.lease import LeaseTable
 from transceiver.memory import Memory
 from transceiver.outgoing import Outgoing
-from transceiver.placement import GivenTables
+from transceiver.placement import GivenTables, Placement
 from transceiver.plan import Piece, plan
 from transceiver.rank import Rank
 from transceiver.reservation import Reservation
@@ -44,6 +44,7 @@ class Sender(Rank):
         self._offers: dict[str, Outgoing] = {}
         self._sessions: dict[Channel, Session] = {}
         self._unwelcomed: dict[Channel, bytes] = {}
+        self._declined: dict[str, m.Failure] = {}
         self._leases = LeaseTable()
         super().__init__(memory, settings, leader)
         self._addresses = {self.shard.rank: self.address}
@@ -64,18 +65,18 @@ class Sender(Rank):
             raise
         self.loop.start()
 
-    def offer(self, key: str, tokens: int, tables: GivenTables, replica: int = 0) -> Outgoing:
-        """Offer a request whose blocks are reserved. Nothing is read before `advance` or `seal` lets it go."""
+    def offer(self, key: str, tokens: int, tables: GivenTables | None = None, replica: int = 0) -> Outgoing:
+        """Nothing is read before `advance` or `seal` lets it go. With no `tables`, `extend` gives them bit by bit."""
         self._birthplace.check()
         tokens, replica = integer("tokens", tokens), integer("replica", replica)
         reservation = Reservation(self.memory, tokens)
-        pages = reservation.check(tables, replica)
-        if pages is not None and pages.nbytes > m.MAX_TABLE_BYTES:
+        if reservation.entries > m.MAX_TABLE_BYTES // 4:
             raise SetupError(
-                f"the tables of {tokens} tokens have {len(pages)} entries on this rank, and an offer takes at most "
-                f"{m.MAX_TABLE_BYTES // 4}; use larger blocks"
+                f"the tables of {tokens} tokens have {reservation.entries} entries on this rank, and an offer takes "
+                f"at most {m.MAX_TABLE_BYTES // 4}; use larger blocks"
             )
-        reservation.check_distinct(pages)
+        held = reservation.no_pages(replica) if tables is None else reservation.check(tables, replica)
+        reservation.check_distinct(held)
         with self.loop.lock:
             self._check_open()
             self.keys.claim(key)
@@ -86,7 +87,7 @@ class Sender(Rank):
                 whole=Mark(tokens, self.shard.spec.layers + 1),
                 replica=replica,
                 reservation=reservation,
-                pages=pages,
+                held=held,
                 lease=self._leases.grant(),
                 when_written=self.lane.after_caller,
                 ended=self._ended,
@@ -94,7 +95,13 @@ class Sender(Rank):
             for channel, session in self._sessions.items():
                 if key in session.wants:
                     offer.show(session.wants.pop(key)[0], channel, channel.send)
+            if (declined := self._declined.pop(key, None)) and not offer.readers:
+                offer.finish(declined.error())
             return offer
+
+    def _copies(self) -> Iterable[tuple[Placement | None, Placement | None, bool]]:
+        if self.ucx:
+            yield from ((self.memory.placement, None, False), (self.memory.placement, None, True))
 
     def _transfers(self) -> Iterable[Outgoing]:
         return self._offers.values()
@@ -187,10 +194,18 @@ class Sender(Rank):
             case m.Close(key, id, failure):
                 if session.wants.get(key, (b"",))[0] == id:
                     del session.wants[key]
+                    self._decline(key, failure)
                 if offer := self._shown(channel, key, id):
                     offer.finish(failure.error() if failure else None)
             case _:
                 raise ProtocolError(f"a receiver sent an unexpected {type(message).__name__}")
+
+    def _decline(self, key: str, failure: m.Failure | None) -> None:
+        """An offer that is made after its receiver has left ends at once, and does not wait for its lease to lapse."""
+        if failure and failure.kind == Cancelled.__name__ and key not in self.keys:
+            self._declined[key] = m.Failure.of(failure.error())
+            if len(self._declined) > MAX_WANTS:
+                del self._declined[next(iter(self._declined))]
 
     def _shown(self, channel: Channel, key: str, id: bytes) -> Outgoing | None:
         offer = self._offers.get(key)

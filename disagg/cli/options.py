@@ -8,7 +8,7 @@ from typer import Option
 
 from disagg.errors import DisaggError
 from disagg.geometry.dtypes import SHORT_NAMES
-from transceiver.cache import ITEM_BYTES
+from transceiver.cache import DTYPES, ITEM_BYTES
 
 
 class DeviceName(StrEnum):
@@ -61,7 +61,7 @@ def dtype_name(text: str, narrowest: int = 1) -> str:
     """`narrowest` is the fewest bytes that an element may have."""
     name, known = (
         SHORT_NAMES.get(text.lower(), text.lower()),
-        [n for n, size in ITEM_BYTES.items() if size >= narrowest],
+        [name for name in DTYPES if ITEM_BYTES[name] >= narrowest],
     )
     if name not in known:
         raise DisaggError(f"the dtype {text[:40]!r} is not supported here; use one of {', '.join(known)}")

@@ -19,7 +19,7 @@ from tests.caches import (
     strided_memory,
     unsharded,
 )
-from transceiver.cache import ITEM_BYTES
+from transceiver.cache import DTYPES
 from transceiver.layout import Layout
 from transceiver.receiver import Receiver
 from transceiver.sender import Sender
@@ -44,7 +44,7 @@ def random_case(seed):
     case = {"spec": spec, "other": random_counterpart(rng, spec), "seed": seed}
     case |= {"kind": rng.choice([paged_memory, strided_memory]), "checksum": rng.random() < 0.5}
     case |= {side: random_layout(rng, spec, 4) for side in ("source", "destination")}
-    lossy = tuple(f"{old}->{new}" for old, new in itertools.product(ITEM_BYTES, repeat=2))
+    lossy = tuple(f"{old}->{new}" for old, new in itertools.product(DTYPES, repeat=2))
     return case | {"tokens": rng.randint(1, 50), "lossy": lossy}
 
 

@@ -116,7 +116,7 @@ def test_old_and_forged_messages_touch_no_other_request(route):
         before = rig.destinations[0].written_bytes()
         with rig.senders[0].loop.lock:
             for key in ("old", "new"):
-                channel.send(m.Ready(key, id, Mark(40, 99), b"forged")), channel.send(m.Sent(key, id))
+                channel.send(m.Ready(key, id, Mark(40, 99), b"forged", ())), channel.send(m.Sent(key, id))
         with rig.receivers[0].loop.lock:
             link.send(m.Close("new", id, None)), link.send(m.Want("k" * 300, id))
         eventually(lambda: rig.senders[0].control.rejected == 1)

@@ -20,9 +20,10 @@ def run(device):
     sums, total = kernel.new_sums(device), torch.zeros(1, dtype=torch.int64)
 
     def run(copy):
-        launch, tasks, tiles = lay_out(copy.cut(), copy.jobs.width, kernel.TILE)
-        arrays = torch.from_numpy(copy.jobs.array), torch.from_numpy(launch)
-        kernel.move[(tiles,)](*arrays, sums, tasks, *kernel.constants(copy.jobs))
+        for width in copy.jobs.widths:
+            launch, tasks, tiles = lay_out(copy.cut(), width, kernel.TILE)
+            arrays = torch.from_numpy(copy.jobs.array), torch.from_numpy(launch)
+            kernel.move[(tiles,)](*arrays, sums, tasks, *kernel.constants(copy.jobs, width))
         if copy.tally:
             kernel.collect[(1,)](sums, total)
             copy.tally.add(total[0])
@@ -46,7 +47,7 @@ from triton.backends.compiler import GPUTarget
 from transceiver.copy import kernel
 names = kernel.move.arg_names
 signature = dict(zip(names, ["*i64", "*i32", "*i64", "i32", *["constexpr"] * 8], strict=True))
-for flags in ((0, 0, 0, 0, 0, 16), (1, 0, 1, 0, 1, 16), (0, 1, 1, 1, 1, 2), (0, 0, 0, 1, 0, 4)):
+for flags in ((0, 0, 0, 0, 0, 16), (1, 0, 1, 0, 1, 16), (0, 1, 1, 1, 1, 2), (0, 0, 0, 1, 0, 4), (0, 0, 0, 1, 0, 16)):
     source = triton.compiler.ASTSource(kernel.move, signature, dict(zip(names[4:], (*flags, 32, kernel.TILE))))
     built = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": kernel.WARPS})
     assert built.asm["cubin"] and not built.metadata.global_scratch_size

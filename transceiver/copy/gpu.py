@@ -7,6 +7,7 @@ from itertools import cycle
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 import triton
 from cuda.bindings import driver
@@ -55,9 +56,12 @@ class GpuLane:
     def prepare(self, jobs: Jobs) -> None:
         with self._context, torch.cuda.stream(self._stream):
             array = torch.from_numpy(jobs.array).to(self._device)
-            arguments = array, self._scratch, self._sums, 0, *kernel.constants(jobs)
-            compiled = kernel.move[(1,)](*arguments, num_warps=kernel.WARPS)
-        self._prepared[jobs] = (launch.program(compiled, array.data_ptr(), jobs.width, kernel.TILE), array)
+            programs = []
+            for width in jobs.widths:
+                arguments = array, self._scratch, self._sums, 0, *kernel.constants(jobs, width)
+                compiled = kernel.move[(1,)](*arguments, num_warps=kernel.WARPS)
+                programs.append(launch.program(compiled, array.data_ptr(), width, kernel.TILE))
+        self._prepared[jobs] = (np.array(programs), array)
         self.follow_caller()
         self.copy(jobs.nothing(), lambda _: None)
 

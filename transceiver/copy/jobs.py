@@ -7,7 +7,7 @@ stream from the plan, so a copy of any part of it is named by two marks and a by
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from math import gcd
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -23,13 +23,14 @@ from transceiver.plan import Piece
 
 Ints = NDArray[np.int64]
 Marks = tuple[int, int, int, int, int]
-Cut = tuple[Ints, Marks, int, int, int, Tables, int]
-"""A `Copy` in the plain types that compiled code takes."""
+Cut = tuple[Ints, Marks, int, int, int, NDArray[np.int32], Ints, int]
+"""A `Copy` in the plain types that compiled code takes. They are the same for every cache, so it is compiled once."""
 
 # A job is a piece: UNITS x tokens x ROWS x COLUMNS runs of RUN contiguous bytes, and then its two sides. Its tokens are
 # those of a `Deal`. An ITEM of bytes becomes a NEW_ITEM through the table at the address CONVERSION, if there is one.
-LAYER, PER_TOKEN, WINDOW, TOKEN_BYTES, ROWS, COLUMNS, RUN, PERIOD, PHASE, LENGTH = range(10)
-SEED, ITEM, NEW_ITEM, CONVERSION, SHIFT, SOURCE = range(10, 16)
+# A GPU moves it WIDTH bytes at a time.
+LAYER, PER_TOKEN, WINDOW, TOKEN_BYTES, WIDTH, ROWS, COLUMNS, RUN, PERIOD, PHASE, LENGTH = range(11)
+SEED, ITEM, NEW_ITEM, CONVERSION, SHIFT, SOURCE = range(11, 17)
 # On a side, the deal's n-th stretch of tokens starts at LOCAL_PHASE + n x LOCAL_PERIOD, and a run is LOCAL_RUN bytes.
 BASE, PAGE_STRIDE, OFFSET, PAGE_BYTES, PAGES_PER_BLOCK, BLOCK_SIZE, UNIT, TOKEN, ROW, COLUMN = range(10)
 LOCAL_PERIOD, LOCAL_PHASE, LOCAL_RUN, GROUP, SIDE = range(10, 15)
@@ -86,7 +87,9 @@ class Copy(NamedTuple):
     def cut(self) -> Cut:
         tokens, since, until, start, stop = self.span
         marks = (tokens, since.tokens, since.layers, until.tokens, until.layers)
-        return self.jobs.array, marks, start, stop, self.buffer, self.source + self.destination, len(self.source)
+        tables = self.source + self.destination
+        starts = np.array(list(accumulate(map(len, tables), initial=0)))
+        return self.jobs.array, marks, start, stop, self.buffer, np.concatenate(tables), starts, len(self.source)
 
 
 class Jobs:
@@ -113,13 +116,14 @@ class Jobs:
         jobs = [job for piece in pieces for job in _jobs(spec, piece, (source, destination), self._conversions)]
         self.array: Ints = np.array(jobs, np.int64).reshape(-1, JOB)
         self._tables = sum(len(placement.regions) for placement in (source, destination) if placement)
-        in_bytes = [side + c for side in (SOURCE, DESTINATION) for c in (BASE, PAGE_STRIDE, OFFSET, PAGE_BYTES)]
-        in_bytes += [side + c for side in (SOURCE, DESTINATION) for c in (UNIT, TOKEN, ROW, COLUMN)]
-        converted = self.array[self.array[:, CONVERSION] != 0][:, [ITEM, NEW_ITEM]]
-        self.converts, self.deals = converted.size > 0, any(piece.deal != EVERY_TOKEN for piece in pieces)
-        self.width = gcd(
-            ALIGN, *(int(np.gcd.reduce(a, axis=None)) for a in (self.array[:, [RUN, *in_bytes]], converted))
-        )
+        self.array[:, WIDTH] = _widths(self.array)
+        self.widths = set(self.array[:, WIDTH].tolist())
+        self.converts = bool(self.array[:, CONVERSION].any())
+        self.deals = any(piece.deal != EVERY_TOKEN for piece in pieces)
+        own = destination or source
+        assert own
+        self.most_tasks = max(len(jobs), sum(len(views) for region in own.regions for views in region.views))
+        """As many as this rank has views, so that one kernel serves peers of any layout."""
 
     def span(self, tokens: int, since: Mark, until: Mark) -> Span:
         """All that lies between two marks."""
@@ -129,6 +133,20 @@ class Jobs:
     def nothing(self) -> Copy:
         """A copy of no bytes, which loads all the code that a real one runs."""
         return Copy(self, self.span(0, Mark(), Mark()), (np.empty(0, np.int32),) * self._tables)
+
+
+def _widths(jobs: Ints) -> Ints:
+    """`ALIGN` for the jobs that allow it, and one narrower width for all the others.
+
+    A transposed conv window moves element by element, and must not slow the KV down with it.
+    """
+    strides = (BASE, PAGE_STRIDE, OFFSET, PAGE_BYTES, UNIT, TOKEN, ROW, COLUMN)
+    own = jobs[:, [RUN, *(side + column for side in (SOURCE, DESTINATION) for column in strides)]]
+    converted = jobs[:, [ITEM, NEW_ITEM]] * (jobs[:, [CONVERSION]] != 0)
+    # In a transfer buffer, a job starts where those before it end.
+    start = np.gcd.accumulate(jobs[:, [TOKEN_BYTES]])
+    widths = np.gcd(np.gcd.reduce(np.hstack((own, converted, start)), axis=1), ALIGN)
+    return np.where(widths == ALIGN, ALIGN, widths.min(initial=ALIGN))
 
 
 def _jobs(
@@ -166,14 +184,14 @@ def _jobs(
         dtypes = component.dtype, new.dtype
         conversion = [conversions(*dtypes).data_ptr(), convert.shift(*dtypes)]
     head = [min(piece.layer, spec.layers), group.per_token, group.window, piece.units * component.unit_bytes]
-    head += [rows, columns, run * component.item_bytes, *piece.deal]
+    head += [ALIGN, rows, columns, run * component.item_bytes, *piece.deal]
     head += [checksum.seed(piece.layer, group.name, component.name, piece.first), component.item_bytes, new.item_bytes]
     return [head + conversion + [n for end in (0, 1) for n in (bound[end][0] if end in bound else [0] * SIDE)]]
 
 
 def _side(sent: Group, piece: Piece, placement: Placement) -> tuple[list[int], Component]:
     """With the component as that side holds it."""
-    shard, index = placement.shard, placement.shard.spec.index(sent.name)
+    shard, index = placement.shard, placement.shard.spec.locate(sent.wire_name, piece.layer)
     group, region = shard.spec.groups[index], placement.regions[index]
     component, deal, cut = group.components[piece.component], shard.deal(group), region.pages_per_block > 1
     view = region.views[shard.layers_of(group).index(piece.layer)][piece.component]
@@ -218,11 +236,7 @@ def _size(jobs: Ints, marks: Marks) -> int:
 @compiled()
 def tasks_and_tables(cut: Cut) -> tuple[Ints, NDArray[np.int32]]:
     """A task for each job that has bytes in the copy, and all the tables in one array."""
-    jobs, marks, start, stop, buffer, tables, sources = cut
-    starts = np.zeros(len(tables) + 1, np.int64)
-    for index in range(len(tables)):
-        starts[index + 1] = starts[index] + len(tables[index])
-    joined = np.concatenate(tables)
+    jobs, marks, start, stop, buffer, tables, starts, sources = cut
     tasks = np.zeros((len(jobs), TASK), np.int64)
     count = position = 0
     for index in range(len(jobs)):
@@ -236,4 +250,4 @@ def tasks_and_tables(cut: Cut) -> tuple[Ints, NDArray[np.int32]]:
             task[DESTINATION_TABLE] = starts[min(sources + job[DESTINATION + GROUP], len(starts) - 1)]
             count += 1
         position += size
-    return tasks[:count], joined
+    return tasks[:count], tables

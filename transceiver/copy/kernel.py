@@ -1,4 +1,4 @@
-"""The Triton copy kernel. One launch runs every task, and each program moves one tile of one task.
+"""The Triton copy kernel. One launch runs every task of one width, and each program moves one tile of one task.
 
 It counts in words of WIDTH bytes, so that its divisions are 32-bit.
 """
@@ -30,10 +30,10 @@ PER_UNIT, PER_TOKEN, STEP, MIX_1, MIX_2 = map(
 )
 
 
-def constants(jobs: Jobs) -> tuple[int, ...]:
+def constants(jobs: Jobs, width: int) -> tuple[int, ...]:
     """The compile-time arguments: one kernel is built for each distinct result."""
-    tasks = max(32, triton.next_power_of_2(len(jobs.array)))
-    return jobs.packs, jobs.unpacks, jobs.deals, jobs.converts, jobs.checks, jobs.width, tasks, TILE
+    tasks = max(32, triton.next_power_of_2(jobs.most_tasks))
+    return jobs.packs, jobs.unpacks, jobs.deals, jobs.converts, jobs.checks, width, tasks, TILE
 
 
 def new_sums(device: torch.device) -> torch.Tensor:

@@ -49,8 +49,9 @@ def _function(kernel: Any) -> int:
 
 @compiled()
 def lay_out(cut: Cut, width: int, tile: int) -> tuple[NDArray[np.int32], int, int]:
-    """The array that the kernel reads (tasks, the tile at which each ends, tables), and its tasks and tiles."""
+    """The array that the kernel of that width reads (tasks, the tile at which each ends, tables), and two counts."""
     tasks, tables = j.tasks_and_tables(cut)
+    tasks = tasks[cut[0][tasks[:, j.INDEX], j.WIDTH] == width]
     ends, tiles = np.empty(len(tasks), np.int32), 0
     for index, task in enumerate(tasks):
         if task[j.STOP] >= 2**31 * width:
@@ -61,26 +62,31 @@ def lay_out(cut: Cut, width: int, tile: int) -> tuple[NDArray[np.int32], int, in
 
 
 @compiled()
-def start(queue: Ints, program: Ints, cut: Cut, event: int, total: int) -> int:
+def start(queue: Ints, programs: Ints, cut: Cut, event: int, total: int) -> int:
     """Returns the driver's status, or minus the scratch bytes that it needs.
 
     `event` marks the copy's end. Its checksum is then at the pinned address `total`, unless that is 0.
     """
-    array, tasks, tiles = lay_out(cut, program[WIDTH], program[TILE])
-    if array.nbytes > queue[SCRATCH_BYTES]:
-        return -array.nbytes
-    arguments, stream = np.array([program[JOBS], queue[SCRATCH], queue[SUMS], tasks]), queue[STREAM]
-    shape = max(tiles, 1), program[THREADS], program[SHARED_BYTES]
+    launches = [lay_out(cut, program[WIDTH], program[TILE]) for program in programs]
+    for array, _, _ in launches:
+        if array.nbytes > queue[SCRATCH_BYTES]:
+            return -array.nbytes
+    popped, stream = np.empty(1, np.int64), queue[STREAM]
 
     status = native.call(queue[PUSH], (queue[CONTEXT],))
-    # The driver has read pageable memory by the time that this returns.
-    status = status or native.call(queue[UPLOAD], (queue[SCRATCH], array.ctypes.data, array.nbytes, stream))
-    status = status or _launch(queue, program[FUNCTION], shape, arguments)
+    for index, (array, tasks, tiles) in enumerate(launches):
+        if tiles:
+            program = programs[index]
+            arguments = np.array([program[JOBS], queue[SCRATCH], queue[SUMS], tasks])
+            shape = tiles, program[THREADS], program[SHARED_BYTES]
+            # The driver has read pageable memory by the time that this returns.
+            status = status or native.call(queue[UPLOAD], (queue[SCRATCH], array.ctypes.data, array.nbytes, stream))
+            status = status or _launch(queue, program[FUNCTION], shape, arguments)
     if total:
         status = status or _launch(queue, queue[COLLECT], (1, 32, 0), np.array([queue[SUMS], total]))
     status = status or native.call(queue[RECORD], (event, stream))
-    native.call(queue[POP], (arguments.ctypes.data,))
-    _keep(array, arguments)
+    native.call(queue[POP], (popped.ctypes.data,))
+    _keep(launches, popped)
     return status
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
+
 from transceiver import sharing
 from transceiver.cache import CacheSpec
 from transceiver.copy.jobs import Copy, Jobs, Span
@@ -11,7 +13,7 @@ from transceiver.errors import LeaseLost, SetupError, TransferError
 from transceiver.layout import Shard
 from transceiver.lease import LeaseReader
 from transceiver.memory import Memory
-from transceiver.messages import Export
+from transceiver.messages import Export, Ready
 from transceiver.placement import Placement
 from transceiver.plan import Piece
 from transceiver.routes.inflow import Inflow
@@ -33,10 +35,14 @@ class Direct:
         self.jobs = Jobs(spec, pieces, self._source, memory.placement, memory.device)
         lane.prepare(self.jobs)
 
-    def accept(self, flow: Inflow) -> None:
+    def accept(self, flow: Inflow, ready: Ready) -> None:
         """Check the sender's tables as soon as they come, since the kernel will trust them."""
+        source, tokens = self._source, flow.offer.tokens
         try:
-            flow.source = self._source.tables(flow.source, flow.offer.tokens)
+            if ready.tables:
+                more = [np.frombuffer(table, np.int32, len(table) // 4) for table in ready.tables]
+                flow.source = source.extend(flow.source, more, tokens)
+            source.check_covered(flow.source, tokens, ready.mark.tokens, ready.mark.layers)
         except SetupError as error:
             flow.landing.fail(TransferError(f"the sender's offer is invalid: {error}"))
 

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from transceiver.copy.jobs import Copy, Jobs, Mark, Span
 from transceiver.errors import TransferError
-from transceiver.messages import Flow, Offer
+from transceiver.messages import Flow, Offer, Ready
 from transceiver.placement import Tables
 
 
@@ -56,8 +56,8 @@ class Route(Protocol):
     transport: str
     jobs: Jobs
 
-    def accept(self, flow: Inflow) -> None:
-        """The offer has come."""
+    def accept(self, flow: Inflow, ready: Ready) -> None:
+        """The offer has come, or the sender has let more go. Either message may add to the sender's tables."""
 
     def advance(self, flow: Inflow) -> None:
         """The receiver has reserved its blocks, or the sender has let more go. A route that pulls takes what it can."""

@@ -16,7 +16,7 @@ from transceiver.copy.checksum import Tally
 from transceiver.copy.jobs import ALIGN, Copy, Jobs, Span
 from transceiver.copy.lane import Done, Lane
 from transceiver.errors import Corrupted, ProtocolError, TransferError
-from transceiver.messages import Ask, Chunk, Message, Opened, OpenUcx, Welcome
+from transceiver.messages import Ask, Chunk, Message, Opened, OpenUcx, Ready, Welcome
 from transceiver.network import TRANSPORTS
 from transceiver.routes.inflow import Inflow
 from transceiver.ucx import Arrival, Ucx
@@ -68,7 +68,7 @@ class Unpacker:
     def awaits(self, arrival: Arrival) -> bool:
         return 0 <= arrival.tag - self._tag < _MAX_AHEAD and arrival.tag not in self._arrivals
 
-    def accept(self, flow: Inflow) -> None:
+    def accept(self, flow: Inflow, ready: Ready) -> None:
         """The sender reads its own tables."""
 
     def ask(self, flow: Inflow) -> None:
