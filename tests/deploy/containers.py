@@ -30,11 +30,11 @@ class Container:
 
     @property
     def variant(self):
-        return self.image.rpartition("-")[2]
+        return self.image.rpartition(":")[2].partition("-")[2]
 
     @property
     def shared_bytes(self):
-        return 1 << 30 if self.variant == "vllm" else 64 << 20
+        return 1 << 30 if self.variant.startswith("vllm") else 64 << 20
 
 
 class Image:
@@ -68,7 +68,7 @@ class Image:
         """With a read-only root, its own processes and IPC, little shared memory and no capability."""
         user, group = self.config["User"].split(":")
         environment = dict(each.split("=", 1) for each in self.config["Env"]) | container.environment
-        if container.variant == "vllm":
+        if container.variant.startswith("vllm"):
             # The tests' networks lead nowhere, and vLLM does not fall back on its cached files.
             environment["HF_HUB_OFFLINE"] = "1"
         line = ["bwrap", "--ro-bind", self.files, "/", "--proc", "/proc", "--dev", "/dev", "--ro-bind", "/sys", "/sys"]
