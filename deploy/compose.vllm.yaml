@@ -9,27 +9,34 @@ x-server: &server
     - -c
     - |
       export VLLM_API_KEY="$$(cat /secrets/cluster/worker-key)"
-      exec vllm serve "$$DISAGG_MODEL" --host=0.0.0.0 --port=9000 --dtype=float32 --shutdown-timeout=60 \
-        --compilation-config='{"mode": 1, "backend": "eager"}' \
-        --kv-cache-memory-bytes=1G --gpu-memory-utilization=0.1 --enable-prompt-tokens-details \
+      exec vllm serve "$$DISAGG_MODEL" --host=0.0.0.0 --port=9000 --shutdown-timeout=60 \
+        --enable-prompt-tokens-details $$DEVICE_FLAGS \
         --kv-transfer-config='{"kv_connector": "DisaggConnector", "kv_connector_module_path": "disagg.connectors.vllm",
           "kv_role": "'"$$KV_ROLE"'", "kv_connector_extra_config": {"host": "'"$$0"'"}}' "$$@"
   healthcheck:
     test: [CMD, python, -c, "import http.client as h, sys; c = h.HTTPConnection('127.0.0.1', 9000); c.request('GET', '/health'); sys.exit(c.getresponse().status != 200)"]
+
+# The shell splits these at spaces, so the JSON has none.
+x-cpu-flags: &cpu-flags >-
+  --dtype=float32 --compilation-config={"mode":1,"backend":"eager"}
+  --kv-cache-memory-bytes=1G --gpu-memory-utilization=0.1
 
 services:
   context:
     <<: *server
     build: {context: .., dockerfile: deploy/Dockerfile, args: {VARIANT: vllm}}
     command: context ${CONTEXT_FLAGS:-}
-    environment: {KV_ROLE: kv_producer}
+    environment: {KV_ROLE: kv_producer, DEVICE_FLAGS: *cpu-flags}
 
   generation:
     <<: *server
     command: generation ${GENERATION_FLAGS:-}
-    environment: {KV_ROLE: kv_consumer}
+    environment: {KV_ROLE: kv_consumer, DEVICE_FLAGS: *cpu-flags}
 
   router:
     environment:
       DISAGG_ENGINE: vllm
       DISAGG_WORKER_KEY_FILE: /secrets/cluster/worker-key
+
+  prometheus:
+    volumes: ["./monitoring/vllm-targets.yaml:/etc/prometheus/vllm-targets.yaml:ro"]

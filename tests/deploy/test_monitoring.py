@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from disagg.service.router.text import Language
-from tests.deploy.containers import DEPLOY, run
+from tests.deploy.containers import DEPLOY, ROOT, run
 from tests.service.fakes import Stage, save_language
 
 FOLDER = DEPLOY / "monitoring"
@@ -21,8 +21,15 @@ def test_every_metric_that_an_alert_or_the_dashboard_names_is_exported(tmp_path)
         for _ in range(2):
             http.complete([5])
         exported = set(re.findall(r"^disagg_\w+", http.open("/metrics").read().decode(), re.MULTILINE))
-    named = set(re.findall(r"disagg_\w+", " ".join([*QUERIES, *(rule["expr"] for rule in RULES)])))
+    named = set(re.findall(r"(?<!vllm:)disagg_\w+", " ".join([*QUERIES, *(rule["expr"] for rule in RULES)])))
     assert len(named) > 15 and named <= exported
+
+
+def test_the_connector_declares_every_vllm_metric_that_the_dashboard_names():
+    # The connector cannot be imported without vLLM, so this reads its text.
+    source = "".join(path.read_text() for path in (ROOT / "disagg/connectors/vllm").rglob("*.py"))
+    named = set(re.findall(r"(vllm:disagg_\w+)_(?:total|bucket)", " ".join(QUERIES)))
+    assert len(named) == 3 and named <= set(re.findall(r"vllm:disagg_\w+", source))
 
 
 @pytest.mark.deploy

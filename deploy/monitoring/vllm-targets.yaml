@@ -1,0 +1,2 @@
+- {targets: ["context:9000"], labels: {role: context}}
+- {targets: ["generation:9000"], labels: {role: generation}}
