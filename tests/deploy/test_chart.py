@@ -27,13 +27,41 @@ EVERYTHING = {
     "networkPolicy": {"clients": [{"namespaceSelector": {}}]},
     "serviceMonitor": {"enabled": True},
 }
+PROMETHEUS = {
+    "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}},
+    "podSelector": {"matchLabels": {"app.kubernetes.io/name": "prometheus"}},
+}
+VLLM_ON_GPUS = {
+    "engine": "vllm",
+    "context": {"gpus": 2, "layout": "pp=2"},
+    "generation": {"gpus": 1, "settings": {"gpu-memory-utilization": 0.8}},
+    "networkPolicy": {"scrapers": [PROMETHEUS]},
+    "serviceMonitor": {"enabled": True, "vllm": True},
+}
 MODES = {
     "separate": {"generation": {"settings": {"max-batch-size": 4, "reuse": False, "pool_size": "512MiB"}}},
     "paired": {"mode": "paired", "generation": {"layout": "pp=2"}},
     "spanning": {"context": {"layout": "pp=2", "hosts": 2}},
     "vllm": {"engine": "vllm", "context": {"layout": "pp=2", "settings": {"max-model-len": 1024}}},
+    "vllm-on-gpus": VLLM_ON_GPUS,
     "everything": EVERYTHING,
 }
+
+
+def rendered(values, kind):
+    """The objects of one kind, by what their names add to the release's. This needs no API server."""
+    command = ("helm", "template", "disagg", CHART, "--set", "image.repository=disagg", "-f", "-")
+    documents = yaml.safe_load_all(run(*command, input=json.dumps(values)))
+    return {d["metadata"]["name"].removeprefix("disagg").lstrip("-"): d for d in documents if d["kind"] == kind}
+
+
+def containers(values):
+    deployments = rendered(values, "Deployment")
+    return {name: each["spec"]["template"]["spec"]["containers"][0] for name, each in deployments.items()}
+
+
+def flag_names(container):
+    return {argument.partition("=")[0] for argument in container["args"]}
 
 
 def definition(group, kind):
@@ -148,6 +176,62 @@ def test_wrong_values_are_refused_and_text_stays_text(kubernetes):
     assert (
         f"--served-model-name={name.replace('$', '$$')}" in router["spec"]["template"]["spec"]["containers"][0]["args"]
     )
+
+
+def test_vllm_on_gpus_has_one_image_and_none_of_the_cpu_flags():
+    cpu, gpu = containers(MODES["vllm"] | {"context": {"layout": "pp=2"}}), containers(VLLM_ON_GPUS)
+    assert {each["image"] for each in gpu.values()} == {"disagg:0.1.0-vllm-cuda"}
+    assert (cpu["router"]["image"], cpu["context"]["image"]) == ("disagg:0.1.0-cpu", "disagg:0.1.0-vllm")
+    limits = {name: each["resources"]["limits"] for name, each in gpu.items()}
+    assert limits == {"router": {}, "context": {"nvidia.com/gpu": 2}, "generation": {"nvidia.com/gpu": 1}}
+    cpu_only = {"--dtype", "--compilation-config", "--kv-cache-memory-bytes", "--gpu-memory-utilization"}
+    assert flag_names(cpu["context"]) ^ flag_names(gpu["context"]) == cpu_only
+    assert "--gpu-memory-utilization=0.8" in gpu["generation"]["args"]
+    tagged = containers(VLLM_ON_GPUS | {"image": {"tag": "small", "vllmTag": "large"}})
+    assert (tagged["router"]["image"], tagged["context"]["image"]) == ("disagg:small", "disagg:large")
+
+
+def test_the_monitor_selects_the_port_on_which_vllm_serves():
+    monitor = rendered(VLLM_ON_GPUS, "ServiceMonitor")["vllm"]["spec"]
+    (endpoint,), (expression,) = monitor["endpoints"], monitor["selector"]["matchExpressions"]
+    services, servers = rendered(VLLM_ON_GPUS, "Service"), containers(VLLM_ON_GPUS)
+    for role in ("context", "generation"):
+        labels, (port,) = services[role]["metadata"]["labels"], services[role]["spec"]["ports"]
+        assert monitor["selector"]["matchLabels"].items() <= labels.items()
+        assert labels[expression["key"]] in expression["values"]
+        assert port["name"] == endpoint["port"] and f"--port={port['port']}" in servers[role]["args"]
+    assert "authorization" not in endpoint
+
+
+def test_only_named_scrapers_reach_vllm_and_only_on_its_api_port():
+    def rules(engine, policy, **values):
+        return rendered({"engine": engine, "networkPolicy": values}, "NetworkPolicy")[policy]["spec"]["ingress"]
+
+    closed = rules("vllm", "workers")
+    assert all(list(peer) == ["podSelector"] for rule in closed for peer in rule["from"])
+    # An upgrade that reuses older values has no `scrapers` at all.
+    assert rules("vllm", "workers", scrapers=None) == rules("disagg", "workers", scrapers=[PROMETHEUS]) == closed
+    opened = {"from": [PROMETHEUS], "ports": [{"port": 9000}]}
+    assert rules("vllm", "workers", scrapers=[PROMETHEUS]) == [*closed, opened]
+    client = {"podSelector": {}}
+    assert rules("vllm", "", scrapers=[PROMETHEUS], clients=[client])[0]["from"] == [client, PROMETHEUS]
+    assert "from" not in rules("vllm", "", scrapers=[PROMETHEUS])[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "remedy"),
+    [
+        ({"generation": {"gpus": 0}}, "give both GPUs, or neither"),
+        ({"generation": {"gpus": 2, "layout": "tp=2,pp=2"}}, "raise generation.gpus to 4"),
+        ({"networkPolicy": {}}, "name its pods in networkPolicy.scrapers"),
+        ({"networkPolicy": {"scrapers": [{}]}}, "schema"),
+        ({"serviceMonitor": {"vllm": True}}, "no effect"),
+        ({"engine": "disagg"}, "no effect"),
+    ],
+)
+def test_vllm_values_that_cannot_work_are_refused(change, remedy):
+    with pytest.raises(AssertionError, match=remedy):
+        rendered(VLLM_ON_GPUS | change, "Deployment")
 
 
 @pytest.mark.parametrize(

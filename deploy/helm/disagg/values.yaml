@@ -1,15 +1,16 @@
 # separate: each role has its own pods, and scales alone behind shared routers.
 # paired: each pod runs both roles and a router in one container, so that they share GPUs and take the direct route.
 mode: separate
-# With vllm the workers are vLLM servers on the CPU, and their `settings` are vLLM's flags. See docs/vllm.md.
+# With vllm the workers are vLLM servers, on GPUs or the CPU, and their `settings` are vLLM's flags. See docs/vllm.md.
 engine: disagg
 
 image:
   # Required. No image is published: build deploy/Dockerfile and push it to a registry of yours.
   repository: ""
   # By default the chart's version with -cuda if anything has GPUs, and with -cpu otherwise.
+  # A router of vLLM servers on GPUs has their image by default.
   tag: ""
-  # Of vLLM servers. By default the chart's version with -vllm.
+  # Of vLLM servers. By default the chart's version with -vllm-cuda if they have GPUs, and with -vllm otherwise.
   vllmTag: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
@@ -79,5 +80,13 @@ networkPolicy:
   enabled: true
   # Who may call the router, as NetworkPolicy peers. By default anyone, with the API key.
   clients: []
+  # Prometheus's pods, as NetworkPolicy peers. They may reach the router, and the API port of vLLM servers.
+  # Some paths on that port run the model with no key, so name only pods that you trust.
+  scrapers: []
 
-serviceMonitor: {enabled: false, labels: {}}
+serviceMonitor:
+  # It scrapes the router.
+  enabled: false
+  # It scrapes the vLLM servers too, which needs networkPolicy.scrapers.
+  vllm: false
+  labels: {}

@@ -45,7 +45,9 @@ args:
 {{- /* A Service takes a moment to stop sending requests. A LeaderWorkerSet has no minReadySeconds to wait for DNS. */ -}}
 {{- $pause := $front | ternary 5 (gt (int $own.hosts) 1 | ternary 35 0) -}}
 {{- $vllm := and (eq $v.engine "vllm") (not $front) -}}
-{{- if $vllm }}{{ $tag = $v.image.vllmTag | default (printf "%s-vllm" $root.Chart.AppVersion) }}{{ end -}}
+{{- $vllmTag := $v.image.vllmTag | default (printf "%s-%s" $root.Chart.AppVersion (gt (int $gpus) 0 | ternary "vllm-cuda" "vllm")) -}}
+{{- /* The vllm-cuda image can run the router too, so one image serves the release. */ -}}
+{{- if or $vllm (and (eq $v.engine "vllm") $gpus (not $v.image.tag)) }}{{ $tag = $vllmTag }}{{ end -}}
 {{- $limits := dict -}}
 {{- with $own.gpus }}{{ $_ := set $limits $v.gpuResource . }}{{ end -}}
 {{- if and $v.rdma.resource (not $front) }}{{ $_ := set $limits $v.rdma.resource $v.rdma.count }}{{ end -}}

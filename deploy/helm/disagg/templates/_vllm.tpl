@@ -5,8 +5,11 @@
 {{- with $v.requireTransport }}{{ $_ := set $extra "require_transport" . }}{{ end -}}
 {{- $transfer := dict "kv_connector" "DisaggConnector" "kv_connector_module_path" "disagg.connectors.vllm" -}}
 {{- $_ := merge $transfer (dict "kv_role" (eq $role "context" | ternary "kv_producer" "kv_consumer") "kv_connector_extra_config" $extra) -}}
-{{- $flags := dict "port" 9000 "dtype" "float32" "compilation-config" (toJson (dict "mode" 1 "backend" "eager")) "enable-prompt-tokens-details" true -}}
-{{- $_ := merge $flags (dict "shutdown-timeout" $v.drainSeconds "kv-cache-memory-bytes" "1G" "gpu-memory-utilization" 0.1) -}}
+{{- $flags := dict "port" 9000 "enable-prompt-tokens-details" true "shutdown-timeout" $v.drainSeconds -}}
+{{- if not $own.gpus -}}
+{{- $_ := merge $flags (dict "dtype" "float32" "compilation-config" (toJson (dict "mode" 1 "backend" "eager"))) -}}
+{{- $_ := merge $flags (dict "kv-cache-memory-bytes" "1G" "gpu-memory-utilization" 0.1) -}}
+{{- end -}}
 {{- $_ := set $flags "tensor-parallel-size" (regexFind "tp=[0-9]+" $layout | trimPrefix "tp=") -}}
 {{- $_ := set $flags "pipeline-parallel-size" (regexFind "pp=[0-9]+" $layout | trimPrefix "pp=") }}
 command: [vllm]

@@ -1,6 +1,7 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $name := include "disagg.name" . }}
 {{- $labels := include "disagg.labels" (list . "") }}
+{{- $scrapers := .Values.networkPolicy.scrapers | default list }}
 # UCX, gloo, NCCL and torchrun's store authenticate nobody, so only this release's pods may reach a worker.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -18,6 +19,11 @@ spec:
     - podSelector:
         matchLabels: {{- include "disagg.labels" (list . "router") | nindent 10 }}
     ports: [{port: 9000}]
+  {{- if and $scrapers (eq .Values.engine "vllm") }}
+  # vLLM has its metrics on its API's port, and its key guards only some of the paths there.
+  - from: {{ toJson $scrapers }}
+    ports: [{port: 9000}]
+  {{- end }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -31,6 +37,6 @@ spec:
   ingress:
   - ports: [{port: 8000}]
     {{- with .Values.networkPolicy.clients }}
-    from: {{ toJson . }}
+    from: {{ concat . $scrapers | toJson }}
     {{- end }}
 {{- end }}

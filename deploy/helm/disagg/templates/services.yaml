@@ -39,3 +39,20 @@ spec:
     path: /metrics
     authorization: {credentials: {name: {{ include "disagg.secret" . | toJson }}, key: api-key}}
 {{- end }}
+{{- if .Values.serviceMonitor.vllm }}
+{{- $labels := include "disagg.labels" (list . "") }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: ServiceMonitor
+metadata:
+  name: {{ $name }}-vllm
+  labels: {{ merge (fromYaml $labels) .Values.serviceMonitor.labels | toJson }}
+spec:
+  selector:
+    matchLabels: {{- $labels | nindent 6 }}
+    matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: [context, generation]}]
+  endpoints:
+  - port: worker
+    path: /metrics
+    relabelings: [{sourceLabels: [__meta_kubernetes_service_label_app_kubernetes_io_component], targetLabel: role}]
+{{- end }}
