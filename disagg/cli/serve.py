@@ -24,7 +24,7 @@ from transceiver.layout import Layout
 if TYPE_CHECKING:
     from disagg.engine.launch import Launch
     from disagg.engine.roles import Role
-    from disagg.service.router.completion import Limits
+    from disagg.service.router.api import Api, Limits
 
 Config = Annotated[
     Path | None, Option(metavar="FILE", help="A YAML file of these settings. DISAGG_* variables serve too.")
@@ -67,7 +67,7 @@ class HttpFlags:
         return keys
 
     def limits(self, drain_timeout: float) -> "Limits":
-        from disagg.service.router.completion import Limits
+        from disagg.service.router.api import Limits
 
         if not (body := parse_size(self.max_body_size)):
             raise DisaggError("--max-body-size is 0, so no request would fit; give a size like 8MiB")
@@ -147,7 +147,7 @@ def worker(
 
 @with_groups
 def router(
-    model: Annotated[str, Option(help="A folder or a Hugging Face id, for its tokenizer and chat template.")],
+    model: Annotated[str, Option(help="A folder or a Hugging Face id, for its tokenizer. With vLLM, only a name.")],
     http: HttpFlags,
     context_worker: Workers = None,
     generation_worker: Workers = None,
@@ -175,19 +175,28 @@ def router(
     from disagg.service.process import listen, stop_signals
     from disagg.service.router.fleet import Fleet
     from disagg.service.router.server import Router
-    from disagg.service.router.text import Language
-    from disagg.service.router.vllm import Vllm
-    from disagg.service.router.wire import Grpc, Wire
 
-    def wire(role: "Role", address: Address) -> Wire:
-        return Vllm(role, address, worker_key) if engine == "vllm" else Grpc(address)
+    served, limits = http.served_model_name or model, http.limits(drain_timeout)
+    current_secrets = partial(read_secrets, secret_file)
+    api: Api
+    if engine == "vllm":
+        from disagg.service.router.vllm.api import VllmApi
+        from disagg.service.router.vllm.relay import probe
+        from disagg.service.router.vllm.wire import Vllm
+
+        fleet = Fleet(names, current_secrets, "", partial(Vllm, key=worker_key), probe)
+        api = VllmApi(served, fleet, limits)
+    else:
+        from disagg.service.router.text import Language
+        from disagg.service.router.workers_api import WorkersApi
+
+        language = Language(model)
+        fleet, api = Fleet(names, current_secrets, language.vocabulary), WorkersApi(served, language, limits)
 
     async def run() -> None:
-        fleet = Fleet(names, partial(read_secrets, secret_file), language.vocabulary, wire)
         with stop_signals() as stop:
-            await Router(http.served_model_name or model, language, fleet, limits, keys).serve(listener, stop)
+            await Router(api, fleet, limits, keys).serve(listener, stop)
 
-    limits, language = http.limits(drain_timeout), Language(model)
     with listen(http.address) as listener:
         asyncio.run(run())
 

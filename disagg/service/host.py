@@ -18,6 +18,7 @@ from disagg.service.router import completion
 from disagg.service.router.fleet import Fleet
 from disagg.service.router.server import Router
 from disagg.service.router.text import Language
+from disagg.service.router.workers_api import WorkersApi
 from disagg.service.worker.probes import probes
 from disagg.service.worker.ranks import Ranks
 from disagg.service.worker.server import Limits, Server, follow
@@ -89,7 +90,7 @@ def run_together(
     async def bind() -> tuple[dict[Role, Server], Router]:
         servers = {role: Server(Address("127.0.0.1", 0), secrets) for role in layouts}
         fleet = Fleet({role: [each.address] for role, each in servers.items()}, lambda: secrets, language.vocabulary)
-        return servers, Router(front.name, language, fleet, front.limits, front.api_keys)
+        return servers, Router(WorkersApi(front.name, language, front.limits), fleet, front.limits, front.api_keys)
 
     async def serve(launch: Launch) -> T | None:
         routed = asyncio.Event()

@@ -12,9 +12,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from disagg.service import tls
 from disagg.service.errors import Failure
 from disagg.service.process import listen
-from disagg.service.router.completion import Limits
+from disagg.service.router.api import Limits
 from disagg.service.router.fleet import Fleet
 from disagg.service.router.server import Router
+from disagg.service.router.workers_api import WorkersApi
 from disagg.service.rpc import worker_pb2 as pb
 from disagg.service.rpc import worker_pb2_grpc as stubs
 from tests.integration.cluster import Http
@@ -126,7 +127,7 @@ class Stage(ExitStack):
         names = names or {role: [w.address for w in workers if w.role == role] for role in ("context", "generation")}
         listener, stop = listen(Address("127.0.0.1", 0)), asyncio.Event()
         fleet = Fleet(names, lambda: self.secrets, self.language.vocabulary)
-        router = Router("m", self.language, fleet, Limits(**limits), keys)
+        router = Router(WorkersApi("m", self.language, Limits(**limits)), fleet, Limits(**limits), keys)
         serving = asyncio.run_coroutine_threadsafe(router.serve(listener, stop), self.loop)
         http = Http(f"http://127.0.0.1:{listener.getsockname()[1]}", next(iter(keys), None))
         http.stop = lambda: self.loop.call_soon_threadsafe(stop.set)

@@ -1,15 +1,18 @@
-"""A KV connector for vLLM. `docs/vllm.md` says how to load it."""
+"""A KV connector for vLLM. `docs/vllm.md` says how to load it.
+
+In vLLM's scheduler, `offers` and `loads` give `orders`. In each of its ranks, `rank` carries them out on the memory
+that `layers` describes, `memory` views and `proof` checks.
+"""
 
 import vllm
 
 from disagg.errors import DisaggError
 
-CHECKED = "0.32.0"
-"""vLLM calls this interface experimental, and a change to its memory would give wrong tokens and no error."""
-
-if vllm.__version__.partition("+")[0] != CHECKED:
-    raise DisaggError(f"the connector has been checked with vLLM {CHECKED} only, and this is {vllm.__version__}")
-
-from disagg.connectors.vllm.connector import DisaggConnector  # noqa: E402
+try:
+    from disagg.connectors.vllm.connector import DisaggConnector
+except ImportError as error:
+    if not (error.name or "").startswith("vllm"):
+        raise
+    raise DisaggError(f"vLLM {vllm.__version__} lacks what the connector needs: {error}") from error
 
 __all__ = ["DisaggConnector"]

@@ -1,13 +1,16 @@
-"""What two vLLM servers must have in common before they exchange a cache: their config, and every weight."""
+"""What two vLLM servers must have in common before they exchange a cache: their config, every weight and any scales."""
 
 import socket
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch.distributed as dist
-from vllm.distributed import get_world_group
+import vllm
+from vllm.distributed import get_pp_group, get_tp_group, get_world_group
 
+from disagg.connectors.vllm.layers import Layer, gather
 from disagg.errors import DisaggError
 from disagg.geometry import hub
 from disagg.geometry.config import facts, load_config
@@ -18,17 +21,36 @@ _FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "ru
 """The values of `--load-format` with which we know what vLLM has loaded."""
 
 
-def identity(config: Any) -> dict[str, str]:
+def identity(config: Any, layers: Sequence[Layer]) -> dict[str, str]:
     """Every rank of the server calls it together, after vLLM has loaded the weights."""
     model, load_format = config.model_config, str(config.load_config.load_format)
     local = hub.local_path(model.model)
     folder = local or hub.cached(model.model, model.revision)
-    values = load_config(str(folder)).values | {"overrides": model.hf_overrides or None, "engine": "vLLM on the CPU"}
+    values = load_config(str(folder)).values | {"overrides": model.hf_overrides or None}
     files = loaded_files(folder, load_format)
     weights = "dummy" if load_format == "dummy" else weights_digest(files, _among_neighbours(files))
     if local:
         check_older(files, psutil.Process().create_time())
-    return facts(values) | {"weights": weights, "quantization": str(model.quantization)}
+    # No check at start can show that two versions mean the same by a square state, or by the order of K's channels.
+    engine = f"vLLM {vllm.__version__.partition('+')[0]} on {config.device_config.device_type}"
+    own = {"engine": engine, "weights": weights, "quantization": str(model.quantization)}
+    return own | facts(values) | _kv_formats(layers)
+
+
+def _kv_formats(layers: Sequence[Layer]) -> dict[str, str]:
+    """Quantised KV is bytes to the transceiver. A scale of a whole layer, or of a head, does not travel with it."""
+    own = {}
+    for layer in layers:
+        if layer.group.per_token and not layer.group.optional and layer.spec.kv_quant_mode.name != "NONE":
+            module = layer.module
+            format = "fp8_e4m3" if module.kv_cache_dtype == "fp8" else module.kv_cache_dtype
+            own[layer.group.layers[0]] = format, module._k_scale.flatten().tolist(), module._v_scale.flatten().tolist()
+    found: dict[str, str] = {}
+    for stage in gather(gather(own, get_tp_group()), get_pp_group()):
+        for number, (format, _, _) in stage[0].items():
+            k, v = (list(dict.fromkeys(scale for rank in stage for scale in rank[number][side])) for side in (1, 2))
+            found[f"the KV format of layer {number}"] = f"{format} with the scales {k} and {v}"
+    return found
 
 
 def loaded_files(folder: Path, load_format: str) -> list[Path]:
@@ -47,15 +69,15 @@ def _among_neighbours(files: list[Path]) -> Share:
     """Ranks that see the same files split the reading. The others' files get a digest of their own, to compare."""
     world = get_world_group()
 
-    def gather(value: Any) -> list[Any]:
+    def gather_all(value: Any) -> list[Any]:
         values = [None] * world.world_size
         dist.all_gather_object(values, value, world.cpu_group)
         return values
 
     place = socket.gethostname(), stamps(files)
-    ranks = [rank for rank, other in enumerate(gather(place)) if other == place]
+    ranks = [rank for rank, other in enumerate(gather_all(place)) if other == place]
 
     def gather_neighbours(value: Any) -> list[Any]:
-        return [each for rank, each in enumerate(gather(value)) if rank in ranks]
+        return [each for rank, each in enumerate(gather_all(value)) if rank in ranks]
 
     return Share(ranks.index(world.rank_in_group), len(ranks), gather_neighbours)

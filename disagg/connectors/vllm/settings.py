@@ -10,6 +10,7 @@ from disagg.service.credentials import read_secrets, require_secret
 from disagg.sizes import parse_ports, parse_size
 from transceiver import Settings
 
+_DRAFTERS = ("mtp", "eagle", "eagle3", "ngram")
 _TEXT, _NUMBER = (str,), (int, float)
 _KEYS: dict[str, tuple[str, tuple[type, ...], Callable[[Any], Any]]] = {
     "host": ("host", _TEXT, str),
@@ -46,15 +47,17 @@ def read_settings(config: Any) -> Settings:
 
 
 def _refuse_unchecked(config: Any) -> None:
-    parallel = config.parallel_config
+    parallel, device = config.parallel_config, config.device_config.device_type
+    drafts = config.speculative_config and config.speculative_config.method
     unchecked = {
-        "speculative decoding": config.speculative_config,
-        "MultiConnector": config.kv_transfer_config.kv_connector == "MultiConnector",
-        "LoRA": config.lora_config,
+        f"speculative decoding by {drafts}": drafts and drafts not in _DRAFTERS,
         "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
-        "data parallelism": parallel.data_parallel_size > 1,
-        f"the {config.device_config.device_type} back end's memory": config.device_config.device_type != "cpu",
-        f"a KV cache in {config.cache_config.cache_dtype}": config.cache_config.cache_dtype != "auto",
+        "sleep mode": config.model_config.enable_sleep_mode,
+        f"the {device} back end's memory": device not in ("cpu", "cuda"),
     }
     for name in filter(unchecked.__getitem__, unchecked):
-        raise DisaggError(f"the connector has not been checked with {name}, and so refuses it")
+        raise unchecked_error(name)
+
+
+def unchecked_error(what: str) -> DisaggError:
+    return DisaggError(f"the connector has not been checked with {what}, and so refuses it")

@@ -6,12 +6,12 @@ from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import KVConnectorPromMetrics, KVConnectorStats
 
-_SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 2) for step in (1, 2.5, 5)]
+_SECONDS = [round(step * 10.0**power, 5) for power in range(-4, 2) for step in (1, 2.5, 5)]
 
 
 @dataclass
 class Stats(KVConnectorStats):
-    """Each of `transfers` is a request's id, the seconds from its load to its commit, and its flows."""
+    """Each of `transfers` is its seconds from load to commit, those of them with bytes on the move, and its flows."""
 
     def __post_init__(self) -> None:
         if not self.__dict__.get("data"):
@@ -31,7 +31,7 @@ class Stats(KVConnectorStats):
     def reduce(self) -> dict[str, int | float]:
         seconds = [each for _, each, _ in self.data["transfers"]]
         median = round(1e3 * statistics.median(seconds or [0]), 3)
-        return {"transfers": len(seconds), "median ms": median, "failures": len(self.data["failures"])}
+        return {"transfers": len(seconds), "median ms moving": median, "failures": len(self.data["failures"])}
 
 
 class Metrics(KVConnectorPromMetrics):
@@ -40,6 +40,12 @@ class Metrics(KVConnectorPromMetrics):
         self._seconds = self._histogram_cls(
             name="vllm:disagg_transfer_seconds",
             documentation="From a load to its commit",
+            labelnames=labels,
+            buckets=_SECONDS,
+        )
+        self._moving = self._histogram_cls(
+            name="vllm:disagg_moving_seconds",
+            documentation="The time that a load had bytes on the move, and was not waiting for prefill",
             labelnames=labels,
             buckets=_SECONDS,
         )
@@ -54,8 +60,9 @@ class Metrics(KVConnectorPromMetrics):
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         engine = self.per_engine_labelvalues[engine_idx]
-        for _, seconds, flows in transfer_stats_data["transfers"]:
+        for seconds, moving, flows in transfer_stats_data["transfers"]:
             self._seconds.labels(*engine).observe(seconds)
+            self._moving.labels(*engine).observe(moving)
             for flow in flows:
                 for kind in ("kv", "state"):
                     self._bytes.labels(*engine, kind, flow["route"], flow["transport"]).inc(flow[f"{kind}_bytes"])

@@ -6,10 +6,27 @@ import uuid
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from disagg.service.errors import Failure
 from disagg.service.router.peer import Peer
+from disagg.service.router.wire import Grpc
 from disagg.service.rpc import worker_pb2 as pb
+
+
+class Chunk(NamedTuple):
+    """Part of an answer that a server has written itself."""
+
+    data: bytes
+    tokens: int
+    last: bool
+    whole: bool = False
+    """It is not streamed, so its time says nothing of the first token's."""
+
+
+Output = TypeVar("Output", pb.Token, Chunk)
+Events = AsyncGenerator[pb.Event | Output, None]
+"""What one call to one worker yields. It raises `Failure`, and closing it aborts the request."""
 
 
 class Attempt:
@@ -37,19 +54,27 @@ class Attempt:
         async with aclosing(self.tokens(request)) as tokens:
             return await anext(tokens)
 
-    async def tokens(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.Token, None]:
-        """Both sides start at once where they can, so that the transfer overlaps prefill. Closing this aborts both."""
-        request.prefill.key, request.sender, context = uuid.uuid4().hex, "", self.context
+    def tokens(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.Token, None]:
+        """On our own workers."""
+        request.prefill.key, context = uuid.uuid4().hex, self.context
+        request.sender = _grpc(context).sender(context.status) if context else ""
+        prefill = _grpc(context).events(request.prefill) if context else None
+        return self.run(prefill, _grpc(self.generation).events(request))
+
+    async def run(self, prefill: Events[Output] | None, generate: Events[Output]) -> AsyncGenerator[Output, None]:
+        """Both calls start at once, so that the transfer overlaps prefill. Closing this aborts both."""
         # Once the cache is committed the context worker no longer matters, but its figures come by another call.
-        heard: asyncio.Queue[pb.Token | Failure] = asyncio.Queue()
+        heard: asyncio.Queue[Any] = asyncio.Queue()
         reported = asyncio.Event()
 
-        def hear(peer: Peer, event: pb.Event | Failure) -> None:
+        def hear(peer: Peer, event: pb.Event | Output | Failure) -> None:
             if isinstance(event, Failure):
                 reported.set()
                 if peer is self.generation or not self.committed:
                     self.failed_at = self.failed_at or peer
                     heard.put_nowait(event)
+            elif not isinstance(event, pb.Event):
+                heard.put_nowait(event)
             elif event.HasField("token"):
                 heard.put_nowait(event.token)
             elif event.HasField("committed"):
@@ -58,20 +83,24 @@ class Attempt:
                 self.prefilled, self._prefilled_at = event.prefilled, time.monotonic()
                 reported.set()
 
-        calls = [context.call(request.prefill, partial(hear, context))] if context else []
+        calls = [self.context.call(prefill, partial(hear, self.context))] if self.context and prefill else []
         try:
-            if context:
-                if not (self._overlap and context.wire.overlaps):
-                    await reported.wait()
-                request.sender = context.wire.sender(context.status, request.prefill.key)
-            if heard.empty():
-                calls.append(self.generation.call(request, partial(hear, self.generation)))
-            while isinstance(token := await heard.get(), pb.Token):
+            if calls and not self._overlap:
                 await reported.wait()
-                yield token
-                if token.finish_reason:
+            if heard.empty():
+                calls.append(self.generation.call(generate, partial(hear, self.generation)))
+            while not isinstance(output := await heard.get(), Failure):
+                if self.context:
+                    await reported.wait()
+                yield output
+                if output.last if isinstance(output, Chunk) else output.finish_reason:
                     return
-            raise token
+            raise output
         finally:
             for call in calls:
                 call.cancel()
+
+
+def _grpc(peer: Peer) -> Grpc:
+    assert isinstance(peer.wire, Grpc)
+    return peer.wire

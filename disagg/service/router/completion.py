@@ -4,10 +4,12 @@ import asyncio
 import random
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from disagg.service.errors import Failure
-from disagg.service.router.dispatch import Dispatch, Job
+from disagg.service.router.api import Limits
+from disagg.service.router.attempt import Attempt
+from disagg.service.router.dispatch import Dispatch
 from disagg.service.router.fleet import Need
 from disagg.service.router.peer import prefix_hashes
 from disagg.service.router.replies import Json, Piece
@@ -21,22 +23,28 @@ _DEFAULT_TOKENS = 16
 _seeds = random.SystemRandom()
 
 
-@dataclass(frozen=True)
-class Limits:
-    max_requests: int = 256
-    max_body_bytes: int = 8 << 20
-    max_prompt_tokens: int | None = None
-    """By default what the model's context allows."""
-    max_output_tokens: int = 8192
-    drain_timeout: float = 60.0
+class Choice(NamedTuple):
+    """The answer must have room for `need.max_tokens`, and gets up to `most_tokens` if its worker has that room."""
+
+    request: pb.GenerateRequest
+    need: Need
+    most_tokens: int
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.need.prompt_tokens
+
+    def run(self, attempt: Attempt) -> AsyncGenerator[pb.Token, None]:
+        self.request.max_tokens = min(self.most_tokens, attempt.generation.status.max_tokens - self.prompt_tokens)
+        return attempt.tokens(self.request)
 
 
 def choices_of(request: Request) -> int:
     return request.n * (len(request.prompt) if isinstance(request, CompletionRequest) else 1)
 
 
-def prepare(request: Request, language: Language, limits: Limits) -> list[Job]:
-    """One for each choice. This is slow: run it in a thread."""
+def prepare(request: Request, language: Language, limits: Limits) -> list[Choice]:
+    """This is slow: run it in a thread."""
     chat = isinstance(request, ChatRequest)
     most = request.max_tokens or min(limits.max_output_tokens, limits.max_output_tokens if chat else _DEFAULT_TOKENS)
     if most > limits.max_output_tokens:
@@ -56,7 +64,7 @@ def prepare(request: Request, language: Language, limits: Limits) -> list[Job]:
         for index in range(request.n):
             prefill.sampling.seed = (seed + (index << 48)) % (1 << 64)
             call = pb.GenerateRequest(prefill=prefill, ignore_eos=request.ignore_eos, stop_tokens=stops)
-            jobs.append(Job(call, need, min(most, language.context_length - len(prompt))))
+            jobs.append(Choice(call, need, min(most, language.context_length - len(prompt))))
     return jobs
 
 
@@ -110,7 +118,7 @@ class Completion:
     async def _run(self, index: int, emit: Callable[[Piece | Exception], None]) -> None:
         transcript = Transcript(self._language, self._request.stop, isinstance(self._request, CompletionRequest))
         try:
-            async with aclosing(self.dispatches[index].tokens()) as tokens:
+            async with aclosing(self.dispatches[index].outputs()) as tokens:
                 async for token in tokens:
                     offset = transcript.length
                     text = "" if token.finish_reason == "stop" else transcript.add(token.id)

@@ -5,34 +5,38 @@ import time
 from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 from disagg.service.errors import Failure
-from disagg.service.router.attempt import Attempt
+from disagg.service.router.attempt import Attempt, Chunk
 from disagg.service.router.fleet import Fleet, Need
 from disagg.service.router.metrics import Metrics
 from disagg.service.router.peer import Peer
-from disagg.service.rpc import worker_pb2 as pb
 
 MAX_TRANSFERS, MAX_RECOMPUTES = 2, 2
 """A worker that refuses a request, because it is full or draining, does not use one up."""
 WAIT_SECONDS, _POLL_SECONDS = 5.0, 0.1
 _FINAL = ("invalid_request", "not_a_number")
-_REFUSALS = ("overloaded", "draining", "too_long")
+_REFUSALS = ("overloaded", "draining", "too_long", "rejected")
 
 
-class Job(NamedTuple):
-    """The answer must have room for `need.max_tokens`, and gets up to `most_tokens` if its worker has that room."""
+class Job(Protocol):
+    """What one engine's API asks of the workers."""
 
-    request: pb.GenerateRequest
-    need: Need
-    most_tokens: int
+    @property
+    def need(self) -> Need: ...
+
+    @property
+    def prompt_tokens(self) -> int: ...
+
+    def run(self, attempt: Attempt) -> AsyncGenerator[Any, None]:
+        """It yields tokens, or chunks."""
 
 
 class Dispatch:
     def __init__(self, fleet: Fleet, metrics: Metrics, job: Job, arrived: float) -> None:
         self._fleet, self._metrics, self._arrived = fleet, metrics, arrived
-        self._request, self._need, self._most_tokens = job
+        self._job, self._need = job, job.need
         self._attempt: Attempt | None = None
         self._tried: list[tuple[Peer | None, Peer]] = []
         self._failures: Counter[Peer] = Counter()
@@ -44,30 +48,33 @@ class Dispatch:
 
     @property
     def prompt_tokens(self) -> int:
-        return self._need.prompt_tokens
+        return self._job.prompt_tokens
 
     @property
     def cached_tokens(self) -> int:
         return self._attempt.prefilled.cached_tokens if self._attempt and self._attempt.prefilled else 0
 
-    async def tokens(self) -> AsyncGenerator[pb.Token, None]:
+    async def outputs(self) -> AsyncGenerator[Any, None]:
+        """What its job yields."""
+        begun = False
         while True:
             attempt = self._attempt = await self._next_attempt()
             for peer in filter(None, (attempt.context, attempt.generation)):
                 peer.chosen_for(self._need.hashes)
-            self._request.max_tokens = min(self._most_tokens, attempt.generation.status.max_tokens - self.prompt_tokens)
             try:
-                async with aclosing(attempt.tokens(self._request)) as tokens:
-                    async for token in tokens:
-                        if not self.generated:
-                            self._began(attempt)
-                        self.generated += 1
-                        self._metrics.generated_tokens.inc()
-                        yield token
+                async with aclosing(self._job.run(attempt)) as outputs:
+                    async for output in outputs:
+                        tokens, whole = (output.tokens, output.whole) if isinstance(output, Chunk) else (1, False)
+                        if not begun:
+                            self._began(attempt, timed=not whole)
+                        begun = True
+                        self.generated += tokens
+                        self._metrics.generated_tokens.inc(tokens)
+                        yield output
                 return
             except Failure as failure:
                 self._failed(attempt, failure)
-                if self.generated or failure.cause in _FINAL:
+                if begun or failure.cause in _FINAL:
                     raise
 
     def summary(self) -> dict[str, Any]:
@@ -83,7 +90,7 @@ class Dispatch:
             seconds |= {"queued": attempt.prefilled.queued_seconds, "prefill": attempt.prefilled.seconds}
         if moved := attempt.committed:
             seconds |= {"waiting": moved.waiting_seconds, "moving": moved.moving_seconds}
-            seconds |= {"handover": attempt.handover_seconds}
+            seconds |= {"handover": attempt.handover_seconds if self._first_seconds else None}
             line |= {kind: sum(getattr(flow, kind) for flow in moved.flows) for kind in ("kv_bytes", "state_bytes")}
         return line | {f"{name}_seconds": round(value, 6) for name, value in seconds.items() if value is not None}
 
@@ -115,15 +122,15 @@ class Dispatch:
 
     def _check_length(self) -> None:
         longest = max((peer.status.max_tokens for peer in self._fleet.usable("generation")), default=None)
-        if longest is not None and self.prompt_tokens + self._need.max_tokens > longest:
+        if longest is not None and self._need.prompt_tokens + self._need.max_tokens > longest:
             raise Failure(
                 "too_long",
                 f"a prompt of {self.prompt_tokens} tokens and {self._need.max_tokens} more is too long: "
                 f"the workers' pools take {longest} together",
             )
 
-    def _began(self, attempt: Attempt) -> None:
-        self._first_seconds = time.monotonic() - self._arrived
+    def _began(self, attempt: Attempt, timed: bool) -> None:
+        self._first_seconds = time.monotonic() - self._arrived if timed else None
         self._metrics.first_token(attempt, self.prompt_tokens, self._first_seconds)
         if attempt.context:
             self._fleet.pair(attempt.context, attempt.generation).saw(attempt)

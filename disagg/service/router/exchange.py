@@ -2,8 +2,9 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
+from typing import NamedTuple
 
 from aiohttp import web
 
@@ -15,6 +16,26 @@ CLIENT_SECONDS, _POLL_SECONDS = 60, 0.01
 _STREAM = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
+class Verbatim(NamedTuple):
+    """An answer as a server wrote it, or the end of such a stream."""
+
+    data: bytes
+    status: int = 200
+    content_type: str = "application/json"
+
+
+class Refused(Failure):
+    """A server has found fault with the request, and the client gets its own words."""
+
+    def __init__(self, answer: Verbatim) -> None:
+        super().__init__("invalid_request", f"a server answers with the status {answer.status}")
+        self.answer = answer
+
+
+Outcome = replies.Json | Verbatim | None
+"""A whole answer, or None after all the chunks of a stream."""
+
+
 def refusal(failure: Failure, headers: dict[str, str] | None = None) -> web.Response:
     status, body = replies.error(failure)
     extra = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status, {})
@@ -23,8 +44,13 @@ def refusal(failure: Failure, headers: dict[str, str] | None = None) -> web.Resp
 
 class Exchange:
     def __init__(self, http: web.Request, id: str) -> None:
-        self._http, self._headers = http, {"X-Request-Id": id}
+        self.id, self._http, self._headers = id, http, {"X-Request-Id": id}
         self._stream: web.StreamResponse | None = None
+
+    def headers(self, names: Iterable[str]) -> dict[str, str]:
+        """Those of them that the client has sent, if they are plain text."""
+        given = {name: self._http.headers.get(name, "") for name in names}
+        return {name: value for name, value in given.items() if value and value.isascii() and value.isprintable()}
 
     async def read(self) -> bytes:
         limit = self._http.client_max_size
@@ -45,17 +71,25 @@ class Exchange:
             raise Failure("too_slow", f"the body did not arrive in {CLIENT_SECONDS} s") from None
 
     async def send(self, event: replies.Json | str) -> None:
-        """The headers wait for the first event, so that an earlier failure still gets its status."""
         data = event if isinstance(event, str) else json.dumps(event, separators=(",", ":"))
+        await self.write(f"data: {data}\n\n".encode())
+
+    async def write(self, events: bytes) -> None:
+        """The headers wait for the first event, so that an earlier failure still gets its status."""
         async with self._writing():
             if self._stream is None:
                 self._stream = web.StreamResponse(headers=_STREAM | self._headers)
                 await self._stream.prepare(self._http)
-            await self._stream.write(f"data: {data}\n\n".encode())
+            await self._stream.write(events)
 
-    async def end(self, outcome: replies.Json | Failure | None) -> None:
-        """With the whole answer, with a failure, or with nothing more after a stream's chunks."""
-        if self._stream is not None:
+    async def end(self, outcome: Outcome | Failure) -> None:
+        outcome = outcome.answer if isinstance(outcome, Refused) else outcome
+        if isinstance(outcome, Verbatim) and outcome.content_type == "text/event-stream":
+            await self.write(outcome.data)
+        elif isinstance(outcome, Verbatim):
+            headers = self._headers | {"Content-Type": outcome.content_type}
+            self._stream = web.Response(body=outcome.data, status=outcome.status, headers=headers)
+        elif self._stream is not None:
             if isinstance(outcome, Failure):
                 await self.send(replies.error(outcome)[1])
             await self.send("[DONE]")
@@ -64,8 +98,8 @@ class Exchange:
         else:
             self._stream = web.json_response(outcome, headers=self._headers)
         async with self._writing():
-            await self._stream.prepare(self._http)
-            await self._stream.write_eof()
+            await self.response.prepare(self._http)
+            await self.response.write_eof()
             # The process may exit next, and only what the kernel has taken outlives it.
             while self._http.transport and self._http.transport.get_write_buffer_size():
                 await asyncio.sleep(_POLL_SECONDS)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from disagg.engine.roles import Role
 from disagg.errors import DisaggError
 from disagg.service import log
-from disagg.service.router.pairs import Pair, mismatch
+from disagg.service.router.pairs import Pair, Probe, mismatch, probe_workers
 from disagg.service.router.peer import POLL_SECONDS, Peer
 from disagg.service.router.wire import Grpc, Wire
 from transceiver.address import Address
@@ -36,8 +36,9 @@ class Fleet:
         read_secrets: Callable[[], Sequence[Secret]],
         vocabulary: str,
         wire: Callable[[Role, Address], Wire] = lambda role, address: Grpc(address),
+        probe: Probe = probe_workers,
     ) -> None:
-        self.names, self._wire = names, wire
+        self.names, self._wire, self._probe = names, wire, probe
         self.peers: dict[tuple[Role, Address], Peer] = {}
         self.problems: dict[str, str] = {}
         """Of names that do not resolve, and of the secret file."""
@@ -137,7 +138,7 @@ class Fleet:
             if (ours, theirs) == (context.status.instance, generation.status.instance)
         }
         for pair in self.pairs():
-            pair.tend()
+            pair.tend(self._probe)
 
     async def _resolve(self, role: Role, name: Address) -> None:
         """Every address of a name is a worker. While the name server is out of order, its last answer stands."""

@@ -41,8 +41,10 @@ class Metrics:
     def value(self, name: str) -> float:
         return self.registry.get_sample_value(f"disagg_{name}") or 0.0
 
-    def first_token(self, attempt: Attempt, prompt_tokens: int, seconds: float) -> None:
-        self._first.observe(seconds)
+    def first_token(self, attempt: Attempt, prompt_tokens: int, seconds: float | None) -> None:
+        """`seconds` is None for an answer that came whole."""
+        if seconds is not None:
+            self._first.observe(seconds)
         self._prompt_tokens.inc(prompt_tokens)
         if attempt.prefilled:
             self._cached.labels("context" if attempt.context else "generation").inc(attempt.prefilled.cached_tokens)
@@ -53,7 +55,8 @@ class Metrics:
         if moved.waiting_seconds or moved.moving_seconds:  # vLLM servers export these themselves.
             self._waiting.observe(moved.waiting_seconds)
             self._moving.observe(moved.moving_seconds)
-        self._handover.observe(attempt.handover_seconds)
+        if seconds is not None:
+            self._handover.observe(attempt.handover_seconds)
         for flow in moved.flows:
             self._bytes.labels("kv", flow.route, flow.transport).inc(flow.kv_bytes)
             self._bytes.labels("state", flow.route, flow.transport).inc(flow.state_bytes)

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from disagg.service import log
@@ -13,6 +14,12 @@ from disagg.service.rpc import worker_pb2 as pb
 _RETRY_SECONDS = 5.0
 # A worker that is merely full or leaving says nothing about the link.
 _NOT_THE_LINK = ("overloaded", "draining", "not_a_number")
+
+Probe = Callable[[Attempt], Awaitable[None]]
+
+
+async def probe_workers(attempt: Attempt) -> None:
+    await attempt.first_token(pb.GenerateRequest(prefill={"prompt": [0, 0]}, max_tokens=1))
 
 
 def mismatch(context: Peer, generation: Peer) -> str | None:
@@ -37,21 +44,21 @@ class Pair:
     probed_at: float | None = None
     probe: asyncio.Task[None] | None = None
 
-    def tend(self) -> None:
+    def tend(self, probe: Probe) -> None:
         """A prompt of two tokens connects and warms the pair before any user's does, and shows its route."""
         due = self.probed_at is None or (self.problem and time.monotonic() > self.probed_at + _RETRY_SECONDS)
         if due and not self.probe and self.context.usable and self.generation.usable:
-            self.probe = asyncio.create_task(self._probe())
+            self.probe = asyncio.create_task(self._probe(probe))
 
     def saw(self, attempt: Attempt) -> None:
         if attempt.committed and attempt.committed.flows:
             self.flows, self.route, self.transport = tuple(attempt.committed.flows), attempt.route, attempt.transport
 
-    async def _probe(self) -> None:
+    async def _probe(self, probe: Probe) -> None:
         attempt, problem = Attempt(self.context, self.generation), mismatch(self.context, self.generation)
         try:
             if not problem and self.context.usable and self.generation.usable:
-                await attempt.first_token(pb.GenerateRequest(prefill={"prompt": [0, 0]}, max_tokens=1))
+                await probe(attempt)
         except Failure as failure:
             problem = self.problem if failure.cause in _NOT_THE_LINK else str(failure)
         self.saw(attempt)

@@ -3,13 +3,14 @@
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
+from typing import TypeVar
 
 from disagg.engine.roles import Role
 from disagg.service import log
 from disagg.service.errors import Failure
-from disagg.service.router.wire import Call, Grpc, Unreachable, Wire
+from disagg.service.router.wire import Grpc, Unreachable, Wire
 from disagg.service.rpc import worker_pb2 as pb
 from transceiver.address import Address
 from transceiver.secret import Secret
@@ -17,7 +18,7 @@ from transceiver.secret import Secret
 POLL_SECONDS = 0.5
 _BLOCK_TOKENS, _REMEMBERED_BLOCKS = 16, 1 << 16
 
-Hear = Callable[[pb.Event | Failure], None]
+Event = TypeVar("Event")
 
 
 def prefix_hashes(prompt: Sequence[int], salt: str) -> list[int]:
@@ -39,7 +40,7 @@ class Peer:
         """A flag or DNS still names it."""
         self.usable_since = self.chosen_at = 0.0
         self._vocabulary = vocabulary
-        self._calls: dict[asyncio.Task[None], Hear] = {}
+        self._calls: dict[asyncio.Task[None], Callable[[Failure], None]] = {}
         self._others = 0
         self._prefixes: OrderedDict[int, None] = OrderedDict()
         self._poll: asyncio.Task[None] | None = None
@@ -69,12 +70,12 @@ class Peer:
         while len(self._prefixes) > _REMEMBERED_BLOCKS:
             self._prefixes.popitem(last=False)
 
-    def call(self, request: Call, hear: Hear) -> asyncio.Task[None]:
+    def call(self, events: AsyncGenerator[Event, None], hear: Callable[[Event | Failure], None]) -> asyncio.Task[None]:
         """`hear` gets each event, and a failure if there is one. Cancelling the task aborts the request."""
 
         async def listen() -> None:
             try:
-                async with aclosing(self.wire.events(request)) as events:
+                async with aclosing(events):
                     async for event in events:
                         hear(event)
             except Failure as failure:

@@ -5,8 +5,7 @@ import hmac
 import socket
 import time
 from collections.abc import AsyncIterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, asynccontextmanager
+from contextlib import asynccontextmanager
 from functools import partial
 
 from aiohttp import web
@@ -17,14 +16,13 @@ from disagg.service import log
 from disagg.service.errors import Failure
 from disagg.service.process import serving
 from disagg.service.router import replies
-from disagg.service.router.completion import Completion, Limits, choices_of, prepare
-from disagg.service.router.dispatch import Dispatch
-from disagg.service.router.exchange import Exchange, refusal
+from disagg.service.router.api import Api, Dispatcher, Limits, unknown_model
+from disagg.service.router.dispatch import Dispatch, Job
+from disagg.service.router.exchange import Exchange, Outcome, refusal
 from disagg.service.router.fleet import Fleet
 from disagg.service.router.metrics import Metrics
-from disagg.service.router.requests import MAX_CHOICES, ChatRequest, CompletionRequest, Request
+from disagg.service.router.requests import MAX_CHOICES
 from disagg.service.router.status import status
-from disagg.service.router.text import Language
 from transceiver.address import Address
 
 _OPEN_PATHS = ("/health", "/ready")
@@ -34,14 +32,13 @@ _START_SECONDS = 15
 
 
 class Router:
-    def __init__(self, name: str, language: Language, fleet: Fleet, limits: Limits, api_keys: Sequence[str]) -> None:
+    def __init__(self, api: Api, fleet: Fleet, limits: Limits, api_keys: Sequence[str]) -> None:
         self.metrics = Metrics(fleet)
-        self._name, self._language, self._fleet, self._limits = name, language, fleet, limits
+        self._api, self._fleet, self._limits = api, fleet, limits
         self._keys = [key.encode(errors="surrogateescape") for key in api_keys]
         self._started, self._running = int(time.time()), 0
         self._deadlines: set[asyncio.Timeout] = set()
         self._drained_at: float | None = None
-        self._tokenizing = ThreadPoolExecutor(4)
         self.metrics.running.set_function(lambda: self._running)
 
     async def serve(self, listener: socket.socket, stop: asyncio.Event) -> None:
@@ -49,7 +46,7 @@ class Router:
         self.url = f"http://{Address(*listener.getsockname()[:2]).endpoint}"
         async with asyncio.TaskGroup() as tasks, serving(self._application(), listener):
             tending = tasks.create_task(self._fleet.run())
-            log.event("router listening", url=self.url, model=self._name)
+            log.event("router listening", url=self.url, model=self._api.name)
             await stop.wait()
             self._drained_at = asyncio.get_running_loop().time() + self._limits.drain_timeout
             log.event("router draining", requests=len(self._deadlines))
@@ -71,8 +68,8 @@ class Router:
 
     def _application(self) -> web.Application:
         app = web.Application(middlewares=[self._guard], client_max_size=self._limits.max_body_bytes)
-        app.router.add_post("/v1/completions", partial(self._complete, CompletionRequest))
-        app.router.add_post("/v1/chat/completions", partial(self._complete, ChatRequest))
+        for path in self._api.paths:
+            app.router.add_post(path, partial(self._complete, path))
         app.router.add_get("/v1/models", self._models)
         app.router.add_get("/v1/models/{name:.+}", self._models)
         app.router.add_get("/health", self._health)
@@ -91,7 +88,7 @@ class Router:
         try:
             return await handler(request)
         except web.HTTPNotFound:
-            return refusal(Failure("not_found", "there is no such path; see /v1/completions and /v1/chat/completions"))
+            return refusal(Failure("not_found", f"there is no such path; see {' and '.join(self._api.paths)}"))
         except web.HTTPMethodNotAllowed as error:
             allowed = ", ".join(sorted(error.allowed_methods))
             return refusal(Failure("method_not_allowed", f"this path takes {allowed}"), {"Allow": allowed})
@@ -110,23 +107,27 @@ class Router:
         return web.Response(body=generate_latest(self.metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _models(self, http: web.Request) -> web.Response:
-        model = {"id": self._name, "object": "model", "created": self._started, "owned_by": "disagg"}
+        facts = {"object": "model", "created": self._started, "owned_by": "disagg"}
+        models = {name: {"id": name, **facts} for name in self._api.models()}
         if "name" not in http.match_info:
-            return web.json_response({"object": "list", "data": [model]})
-        return web.json_response(model) if http.match_info["name"] == self._name else refusal(self._unknown_model())
+            return web.json_response({"object": "list", "data": list(models.values())})
+        model = models.get(http.match_info["name"])
+        return web.json_response(model) if model else refusal(unknown_model(self._api.name))
 
-    def _unknown_model(self) -> Failure:
-        return Failure("model_not_found", f"there is no such model; this router serves {self._name!r}", "model")
-
-    async def _complete(self, kind: type[Request], http: web.Request) -> web.StreamResponse:
+    async def _complete(self, path: str, http: web.Request) -> web.StreamResponse:
         """However a request ends, it is counted once and has one line in the log."""
-        id, arrived, cause = replies.new_id(kind is ChatRequest), time.monotonic(), "client_left"
+        id, arrived, cause = replies.new_id("chat" in path), time.monotonic(), "client_left"
         exchange, dispatches = Exchange(http, id), list[Dispatch]()
-        outcome: replies.Json | Failure | None
+
+        def dispatch(job: Job) -> Dispatch:
+            dispatches.append(Dispatch(self._fleet, self.metrics, job, arrived))
+            return dispatches[-1]
+
+        outcome: Outcome | Failure
         try:
             try:
                 async with self._until_drained():
-                    outcome = await self._answer(kind, exchange, id, arrived, dispatches)
+                    outcome = await self._answer(path, exchange, dispatch)
             except Failure as failure:
                 outcome = failure
             except Exception:
@@ -160,44 +161,20 @@ class Router:
         finally:
             self._deadlines.remove(deadline)
 
-    async def _answer(
-        self, kind: type[Request], exchange: Exchange, id: str, arrived: float, dispatches: list[Dispatch]
-    ) -> replies.Json | None:
+    async def _answer(self, path: str, exchange: Exchange, dispatch: Dispatcher) -> Outcome:
         if self._drained_at:
             raise Failure("draining", "the router is stopping; try again")
-        request = kind.read(await exchange.read())
-        self._admit(request)
-        self._running += choices_of(request)
+        choices, answer = self._api.read(path, await exchange.read())
+        self._admit(choices)
+        self._running += choices
         try:
-            jobs = await asyncio.wrap_future(self._tokenizing.submit(prepare, request, self._language, self._limits))
-            dispatches += [Dispatch(self._fleet, self.metrics, job, arrived) for job in jobs]
-            completion = Completion(request, self._language, dispatches)
-            return await _relay(completion, request, replies.Reply(id, request, self._language), exchange)
+            return await answer(exchange, dispatch)
         finally:
-            self._running -= choices_of(request)
+            self._running -= choices
 
-    def _admit(self, request: Request) -> None:
-        most, choices = self._limits.max_requests, choices_of(request)
-        if request.model != self._name:
-            raise self._unknown_model()
+    def _admit(self, choices: int) -> None:
+        most = self._limits.max_requests
         if choices > min(most, MAX_CHOICES):
             raise Failure("invalid_request", f"n times the prompts is over the limit of {min(most, MAX_CHOICES)}", "n")
         if self._running + choices > most:
             raise Failure("overloaded", f"the router has its {most} requests; try again later")
-
-
-async def _relay(
-    completion: Completion, request: Request, reply: replies.Reply, exchange: Exchange
-) -> replies.Json | None:
-    choices: list[list[replies.Piece]] = [[] for _ in completion.dispatches]
-    async with aclosing(completion.pieces()) as pieces:
-        async for piece in pieces:
-            if request.stream:
-                await exchange.send(reply.chunk([piece]))
-            else:
-                choices[piece.choice].append(piece)
-    if not request.stream:
-        return await asyncio.to_thread(reply.whole, choices, completion.usage())
-    if request.stream_options.include_usage:
-        await exchange.send(reply.chunk([], completion.usage()))
-    return None

@@ -24,25 +24,14 @@ class Unreachable(Exception):
 
 
 class Wire(Protocol):
-    overlaps: bool
-    """The generation worker can be called before prefill has ended."""
-
     async def status(self, secrets: Sequence[Secret]) -> pb.StatusReply:
         """Raises `Unreachable`."""
-
-    def sender(self, status: pb.StatusReply, key: str) -> str:
-        """What a generation worker needs to collect this context worker's offer."""
-
-    def events(self, request: Call) -> AsyncGenerator[pb.Event, None]:
-        """Raises `Failure`. Closing it aborts the request."""
 
     async def close(self) -> None:
         """A later `status` connects again."""
 
 
 class Grpc:
-    overlaps = True
-
     def __init__(self, address: Address) -> None:
         self._address = address
         self._secret: Secret | None = None
@@ -70,10 +59,12 @@ class Grpc:
                 return status
         raise Unreachable("the connection failed: it has stopped, is out of reach, or shares no secret with the router")
 
-    def sender(self, status: pb.StatusReply, key: str) -> str:
+    def sender(self, status: pb.StatusReply) -> str:
+        """Where a generation worker collects this context worker's offers."""
         return str(Address.parse(status.sender).via(self._address.host))
 
     async def events(self, request: Call) -> AsyncGenerator[pb.Event, None]:
+        """Raises `Failure`. Closing it aborts the request."""
         if self._secret not in self._channels:
             raise Failure("worker_lost", "the connection to a worker broke")
         stub = stubs.WorkerStub(self._channels[self._secret])

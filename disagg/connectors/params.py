@@ -1,0 +1,10 @@
+"""What the router adds to vLLM's `kv_transfer_params`, and the connector reads."""
+
+ADDRESS = "disagg_address"
+"""Asks a context server for its standing ticket."""
+TRANSFER = "disagg_transfer"
+"""An id that both servers are given, in place of the key that a context server would make up."""
+PROMPTS = "disagg_prompts"
+"""How many prompts the call has, if more than one."""
+MAX_TOKENS = "disagg_max_tokens"
+"""The answer ends there. Unlike `max_tokens`, it need not fit in the model's context."""

@@ -1,0 +1,81 @@
+"""Connectors that a test's vLLM server loads in place of ours, each with one thing changed."""
+
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+from disagg.connectors.vllm import DisaggConnector, memory
+
+
+class Spoiled(DisaggConnector):
+    """A request whose id has `spoil-NAME-` gets zeros in place of that component, or of K or V."""
+
+    def __init__(self, vllm_config, role, kv_cache_config):
+        super().__init__(vllm_config, role, kv_cache_config)
+        self.blocks = {}
+
+    def start_load_kv(self, forward_context, **options):
+        self.blocks |= {load.request: load.blocks for load in self._get_connector_metadata().loads}
+        super().start_load_kv(forward_context, **options)
+
+    def get_transfer_results(self, finished_req_ids):
+        results, cache = super().get_transfer_results(finished_req_ids), self._rank.cache
+        for request in results.finished_recving:
+            tables = cache.tables(self.blocks.pop(request))
+            for layer in cache.layers:
+                views = cache.views[layer.name]
+                halves = dict(zip("kv", views["kv"].chunk(2, -1), strict=True)) if "kv" in views else {}
+                for view in (view for name, view in (views | halves).items() if f"spoil-{name}-" in request):
+                    view[tables[layer.group.name].tolist()] = 0
+        return results
+
+
+class SplitBlocks(Spoiled):
+    """Its attention back end takes only small blocks, as FlashInfer does, so vLLM splits each of the scheduler's."""
+
+    def __init__(self, vllm_config, role, kv_cache_config):
+        super().__init__(vllm_config, role, kv_cache_config)
+        name, size = ("CPU_ATTN", 32) if vllm_config.device_config.device_type == "cpu" else ("TRITON_ATTN", 16)
+        backend = AttentionBackendEnum[name].get_class()
+        backend.get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [size])
+
+    def register_kv_caches(self, kv_caches):
+        assert max(map(len, kv_caches.values())) > self._kv_cache_config.num_blocks
+        super().register_kv_caches(kv_caches)
+
+
+class Rescaled(DisaggConnector):
+    """Its fp8 KV has other scales than its checkpoint gives."""
+
+    def register_kv_caches(self, kv_caches):
+        for name in kv_caches:
+            self._vllm_config.compilation_config.static_forward_context[name]._v_scale.fill_(0.3)
+        super().register_kv_caches(kv_caches)
+
+
+class WrongKv(DisaggConnector):
+    """It takes a GPU's KV for head-major, and the CPU's K for V. Every shape is right."""
+
+    def register_kv_caches(self, kv_caches):
+        right = memory.Cache._attention
+
+        def wrong(cache, layer, tensor):
+            if tensor.is_cpu:
+                k, v = right(cache, layer, tensor)
+                return [v.transpose(3, 4), k.transpose(3, 4)]
+            return right(cache, layer, tensor.as_strided(tensor.shape, tensor.contiguous().stride()))
+
+        memory.Cache._attention = wrong
+        super().register_kv_caches(kv_caches)
+
+
+class WrongState(DisaggConnector):
+    """It takes a square state to lie the other way round."""
+
+    def register_kv_caches(self, kv_caches):
+        right = memory.Cache._state
+
+        def wrong(cache, layer, tensor):
+            *sections, state = right(cache, layer, tensor)
+            return [*sections, state.transpose(2, 3)]
+
+        memory.Cache._state = wrong
+        super().register_kv_caches(kv_caches)
