@@ -4,7 +4,7 @@ RUN ?= .venv/bin/python -m
 PROTO_OUT ?= .
 INSTALLED := $(if $(findstring .venv/,$(RUN)),.venv/installed)
 
-.PHONY: install demo test lint test-gpu test-multi-gpu test-recovery test-cluster test-deploy test-long soak test-vllm test-install bench bench-vllm proto
+.PHONY: install demo test lint test-gpu test-multi-gpu test-recovery test-cluster test-deploy test-long soak test-vllm test-vllm-short test-vllm-gpu test-install bench bench-vllm bench-vllm-gpu proto
 
 install: $(INSTALLED)
 
@@ -25,7 +25,7 @@ lint: install
 	$(RUN) mypy
 
 test-gpu: install
-	$(RUN) pytest --device cuda -m gpu $(PYTEST_FLAGS)
+	$(RUN) pytest --device cuda -m 'gpu and not vllm' $(PYTEST_FLAGS)
 
 test-multi-gpu: install
 	$(RUN) pytest --multi-gpu --dtype bfloat16 -rs -m workers $(PYTEST_FLAGS)
@@ -48,14 +48,24 @@ soak: install
 
 .venv-vllm/installed: pyproject.toml deploy/constraints-vllm.txt
 	test -x .venv-vllm/bin/python || $(PYTHON) -m venv .venv-vllm
-	deploy/install-vllm .venv-vllm/bin/python nixl --editable .
+	deploy/install-vllm .venv-vllm/bin/python nixl vllm-router --editable .
 	touch $@
 
 test-vllm: install .venv-vllm/installed
 	$(RUN) pytest -m vllm -rsx $(PYTEST_FLAGS)
 
+test-vllm-short: install .venv-vllm/installed
+	$(RUN) pytest -m vllm tests/vllm/test_short.py tests/vllm/test_refusals.py $(PYTEST_FLAGS)
+
+# These two run the vLLM of their own environment: make test-vllm-gpu RUN="python3 -m"
+test-vllm-gpu: install
+	$(RUN) pytest --device cuda -m 'gpu and vllm' -n 8 --dist loadgroup -rs tests/vllm $(PYTEST_FLAGS)
+
+bench-vllm-gpu: install
+	$(RUN) tests.vllm.bench cuda $(CASES)
+
 bench-vllm: install .venv-vllm/installed
-	$(RUN) tests.vllm.bench
+	$(RUN) tests.vllm.bench cpu
 
 test-install: install
 	$(RUN) pytest -m install

@@ -125,13 +125,17 @@ class Stage(ExitStack):
 
     def router(self, *workers, names=None, keys=(), ready=None, **limits):
         names = names or {role: [w.address for w in workers if w.role == role] for role in ("context", "generation")}
+        fleet, limits = Fleet(names, lambda: self.secrets, self.language.vocabulary), Limits(**limits)
+        api = WorkersApi("m", self.language, limits)
+        return self.serve(api, fleet, limits, keys, len(workers) if ready is None else ready)
+
+    def serve(self, api, fleet, limits, keys, ready):
         listener, stop = listen(Address("127.0.0.1", 0)), asyncio.Event()
-        fleet = Fleet(names, lambda: self.secrets, self.language.vocabulary)
-        router = Router(WorkersApi("m", self.language, Limits(**limits)), fleet, Limits(**limits), keys)
+        router = Router(api, fleet, limits, keys)
         serving = asyncio.run_coroutine_threadsafe(router.serve(listener, stop), self.loop)
         http = Http(f"http://127.0.0.1:{listener.getsockname()[1]}", next(iter(keys), None))
         http.stop = lambda: self.loop.call_soon_threadsafe(stop.set)
         self.callback(serving.result, 90)
         self.callback(http.stop)
-        http.await_ready(len(workers) if ready is None else ready)
+        http.await_ready(ready)
         return http

@@ -42,6 +42,20 @@ class SplitBlocks(Spoiled):
         super().register_kv_caches(kv_caches)
 
 
+class Watching(DisaggConnector):
+    """It logs how many bytes have landed while the sender still has more to compute."""
+
+    landed = 0
+
+    def get_transfer_results(self, finished_req_ids):
+        for arrival in self._rank._arrivals.values():
+            for flow in filter(None, list(arrival.transfer.flows.values())):
+                if flow.landed != self.landed and flow.note is None:
+                    self.landed = flow.landed
+                    print(f"before the seal: {self.landed}", flush=True)
+        return super().get_transfer_results(finished_req_ids)
+
+
 class Rescaled(DisaggConnector):
     """Its fp8 KV has other scales than its checkpoint gives."""
 

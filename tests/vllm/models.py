@@ -1,6 +1,7 @@
 """Seeded checkpoints in sizes that vLLM's kernels take, on the CPU and on a GPU."""
 
 import json
+import re
 
 import torch
 import transformers
@@ -61,10 +62,13 @@ def _as_published(folder):
     config |= {"first_k_dense_replace": 4, "model_max_length": 2048}
     del config["layer_types"], config["mlp_layer_types"]
     (folder / "config.json").write_text(json.dumps(config))
+    _rename(folder, lambda name: name.replace("block_sparse_moe", "mlp"))
 
+
+def _rename(folder, change):
     def rename(tensors):
         for name in list(tensors):
-            tensors[name.replace("block_sparse_moe", "mlp")] = tensors.pop(name)
+            tensors[change(name)] = tensors.pop(name)
 
     checkpoints.edit(folder, rename)
 
@@ -103,6 +107,7 @@ def save_llava(folder):
     values = {"model_type": "llava", "text_config": LLAMA | {"architectures": ["LlamaForCausalLM"]}}
     values |= {"vision_config": vision, "image_token_index": WORDS - 1, "image_seq_length": 16}
     seeded.build(values, spread=SPREAD, auto="AutoModelForImageTextToText").save_pretrained(folder)
+    _rename(folder, lambda name: re.sub(r"vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name))
     tokenizer.save_pretrained(folder)
     sizes = {"size": {"shortest_edge": IMAGE_SIDE}, "crop_size": {"height": IMAGE_SIDE, "width": IMAGE_SIDE}}
     processor = {"processor_class": "LlavaProcessor", "patch_size": 8, "num_additional_image_tokens": 1}

@@ -115,7 +115,7 @@ class Servers(Cluster):
             common, own = (*common, *CPU_STAGES), own | {"TORCHDYNAMO_DISABLE": "1"}
         else:
             common += GRAPHS if graphs and self.gpu else ("--enforce-eager",)
-        environment = default_environment(**own | (env or {}))
+        environment = own | default_environment(**env or {})
         environment["PYTHONPATH"] = ":".join(filter(None, (str(ROOT), environment.get("PYTHONPATH"))))
         environment.pop("TRITON_INTERPRET", None)
         program = [sys.executable if self.gpu else CPU_PYTHON, "-m", "vllm.entrypoints.cli.main"]

@@ -1,5 +1,6 @@
 """Things that go wrong while the router calls both servers at once. No block stays held, and no answer is wrong."""
 
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -9,7 +10,7 @@ import pytest
 
 from tests.integration.cluster import events_of
 from tests.transceiver.rig import eventually
-from tests.vllm.checks import fresh, gap, in_turn, prompt_of, tolerance
+from tests.vllm.checks import fresh, gap, in_turn, moved, prompt_of, tolerance
 from tests.vllm.servers import altered, answer, post, role
 
 pytestmark = [pytest.mark.vllm, pytest.mark.gpu, pytest.mark.timeout(1500)]
@@ -26,7 +27,7 @@ def site(open_servers):
     """The lease is so long that it frees nothing here. The last test kills the servers."""
     with open_servers("llama") as servers:
         context = servers.serve(*TIGHT, connector=role("context"), lease=300)
-        generation, spare = (servers.serve(connector=role("generation")) for _ in range(2))
+        generation, spare = (servers.serve(connector=role("generation", altered("Watching"))) for _ in range(2))
         router = servers.front([context.await_start()], [generation.await_start()])
         yield SimpleNamespace(
             servers=servers, context=context, generation=generation, spare=spare.await_start(), router=router
@@ -44,10 +45,10 @@ def stream(site, router=None, **more):
 
 @shared
 def test_kv_leaves_while_the_prompt_still_runs(site):
-    before = [site.generation.metric(f"vllm:disagg_{name}_seconds_sum") for name in ("transfer", "moving")]
-    check(site, prompt := prompt_of(LONG), answer(site.router, prompt, fresh()))
-    whole, moving = (site.generation.metric(f"vllm:disagg_{name}_seconds_sum") for name in ("transfer", "moving"))
-    assert 0 < moving - before[1] < whole - before[0]
+    found = answer(site.router, prompt := prompt_of(LONG), fresh())
+    early = [int(each) for each in re.findall(r"before the seal: (\d+)", site.generation.log())]
+    assert len(set(early)) > 3 and max(early) > moved(found, "kv") / 2
+    check(site, prompt, found)
 
 
 @shared
@@ -71,15 +72,20 @@ def test_a_request_that_the_generation_server_rejects_frees_its_offer(site):
 @shared
 @pytest.mark.parametrize("overlap", [True, False])
 def test_a_preempted_prompt_is_recomputed_with_overlap_and_survives_without(site, overlap):
-    prompts, preempted = [prompt_of(1200, seed) for seed in range(4)], site.context.metric("vllm:num_preemptions_total")
-    computed = site.generation.computed_tokens()
+    def preemptions():
+        """vLLM counts only those of a request that goes on to give a token."""
+        name, labels = ("disagg_failures", {"cause": "cancelled"}) if overlap else ("num_preemptions", {})
+        return site.context.metric(f"vllm:{name}_total", **labels)
+
+    prompts = [prompt_of(1200, seed) for seed in range(4)]
+    preempted, computed = preemptions(), site.generation.computed_tokens()
 
     def ask(prompt):
         return answer(site.router, prompt, fresh()) if overlap else in_turn(site.context, site.generation, prompt)
 
     with ThreadPoolExecutor(len(prompts)) as pool:
         answers = list(pool.map(ask, prompts))
-    assert site.context.metric("vllm:num_preemptions_total") > preempted
+    assert preemptions() > preempted
     assert (site.generation.computed_tokens() - computed > len(prompts)) == overlap
     for prompt, found in zip(prompts, answers, strict=True):
         check(site, prompt, found)

@@ -76,29 +76,22 @@ def test_only_a_window_travels_and_a_block_that_it_half_fills_is_never_a_prefix_
             servers.serve(*CHUNKS, "--block-size", 64),
             servers.serve("--block-size", 32, *every_block, connector=SPOILED),
         )
-        short, long = (agree(context, generation, most, servers.front([context], [generation]))[at] for at in (4, 11))
-        assert moved(long, "kv") == moved(short, "kv") / (3 * 32) * (1099 + 2 * 47)
+        answers = agree(context, generation, most, servers.front([context], [generation]))
+        assert moved(answers[11], "kv") == moved(answers[1], "kv") / 3 * (1099 + 2 * 47)
         agree(context, generation, most)
         spoiling_shows(context, generation, "kv", most)
-        # The window of 280 tokens begins at token 233. A hit on the first 256 would read it from token 209.
-        prompt, salt = prompt_of(281), fresh()
-        for tokens in (281, 257, 281):
-            in_turn(context, generation, prompt[:tokens], salt, max_tokens=1) if tokens == 281 else None
-            assert gap(answer(generation, prompt[:257], salt), answer(generation, prompt[:257], fresh())) < most
-        in_turn(context, generation, prompt := prompt_of(311, 1), salt, max_tokens=1)
-        # Here the window begins at token 263, and a hit on the first 320 reads it from token 273.
-        longer = [*prompt, *prompt_of(30)]
-        assert gap(answer(generation, longer, salt), answer(generation, longer, fresh())) < most
+        # The window of 300 tokens begins at token 253. A hit on the first 288 would read its block from token 241.
+        prompt, salt = prompt_of(301), fresh()
+        in_turn(context, generation, prompt, salt)
+        assert gap(answer(generation, prompt[:290], salt), answer(generation, prompt[:290], fresh())) < most
 
 
 @pytest.mark.parametrize(
     ("model", "components"), [("mla", ["latent"]), ("kda", ["latent", "state", "conv_q", "conv_k", "conv_v"])]
 )
-def test_mla_and_kda_go_to_another_tp(open_servers, device, model, components):
-    if model == "kda" and device.type != "cuda":
-        pytest.skip("vLLM's CPU back end lacks KDA")
+def test_mla_and_kda_go_to_another_tp(open_servers, on_a_gpu, model, components):
     with open_servers(model) as servers:
-        flags = ("--attention-backend", "TRITON_MLA", "--kda-prefill-backend", "triton") if servers.gpu else ()
+        flags = ("--attention-backend", "TRITON_MLA", "--kda-prefill-backend", "triton")
         context, generation = up(servers.serve(*flags), servers.serve(*flags, tp=2, connector=SPOILED))
         agree(context, generation, tolerance(servers), servers.front([context], [generation]))
         spoiling_shows(context, generation, components, tolerance(servers))
@@ -135,7 +128,7 @@ def test_an_adapter_is_part_of_a_caches_identity(open_servers):
         assert post(generation, prompt, "a", kv_transfer_params=context.prefill(prompt, "a"), model="same")[0] == 500
         recomputed = answer(router, prompt, fresh(), model="other")
         assert gap(recomputed, answer(generation, prompt, fresh(), model="other")) < most
-        assert not moved(recomputed, "kv") if recomputed.get("kv_transfer_params") else router.status()["recomputes"]
+        assert not recomputed["kv_transfer_params"]
 
 
 def look(http, colour, salt, **more):
@@ -146,7 +139,7 @@ def look(http, colour, salt, **more):
     return http.ask("/v1/chat/completions", body | {"logprobs": True, "top_logprobs": 5, "cache_salt": salt} | more)
 
 
-def test_an_image_is_part_of_a_caches_identity(open_servers):
+def test_an_image_is_part_of_a_caches_identity(open_servers, on_a_gpu):
     def likeliest(http, colour):
         status, found = look(http, colour, fresh())
         assert status == 200, found

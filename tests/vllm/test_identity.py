@@ -7,25 +7,26 @@ import subprocess
 import pytest
 
 from tests import checkpoints
-from tests.vllm.servers import MODELS, ROOT, VLLM, Servers
-from tests.vllm.test_hybrids import gap, prompt_of, through
+from tests.vllm.checks import gap, in_turn, prompt_of
+from tests.vllm.models import MODELS
+from tests.vllm.servers import CPU_PYTHON, ROOT, Servers, answer, post
 
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200)]
 
 
 def test_other_files_and_another_layout_pair_and_one_changed_value_does_not(tmp_path):
-    base = checkpoints.save(MODELS["nemotron"], tmp_path / "base")
-    cut, tuned = checkpoints.save(MODELS["nemotron"], tmp_path / "cut", max_shard_size="200KB"), tmp_path / "tuned"
+    base = checkpoints.save(MODELS["llama"], tmp_path / "base")
+    cut, tuned = checkpoints.save(MODELS["llama"], tmp_path / "cut", max_shard_size="200KB"), tmp_path / "tuned"
     checkpoints.edit(shutil.copytree(base, tuned), lambda tensors: tensors["lm_head.weight"][77, 5].add_(1e-3))
     with Servers(tmp_path) as servers:
-        started, flags = [], ("--skip-tokenizer-init", "--dtype", "float32", "--no-enable-prefix-caching")
+        started = []
         for servers.model, tp in ((base, 1), (cut, 2), (tuned, 1)):
-            started.append(servers.serve(*flags, "--tensor-parallel-size", tp))
+            started.append(servers.serve(tp=tp))
         (context, same, other), prompt = (each.await_start() for each in started), prompt_of(50)
-        answer = through(context, same, prompt)
-        assert same.computed_tokens() == 1 and gap(answer, same.answer(prompt, "alone")) < 1e-3
-        assert other.post(prompt, "a", kv_transfer_params=context.prefill(prompt, "a"))[0] == 500
-        assert "weights differs" in other.service.log.read_text()
+        found = in_turn(context, same, prompt)
+        assert same.computed_tokens() == 1 and gap(found, answer(same, prompt, "alone")) < 1e-3
+        assert post(other, prompt, "a", kv_transfer_params=context.prefill(prompt, "a"))[0] == 500
+        assert "weights differs" in other.log()
 
 
 CHOICES = """
@@ -52,7 +53,7 @@ except DisaggError as error:
 
 
 def test_the_digest_is_of_the_files_that_vllm_loads(tmp_path):
-    program = [VLLM.with_name("python"), "-c", CHOICES, tmp_path]
+    program = [CPU_PYTHON, "-c", CHOICES, tmp_path]
     result = subprocess.run(program, capture_output=True, text=True, cwd=ROOT)
     assert result.returncode == 0, result.stderr
     assert "--load-format sharded_state" in json.loads(result.stdout.splitlines()[-1])

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import torch.distributed as dist
 import vllm
 from vllm.distributed import get_pp_group, get_tp_group, get_world_group
 
@@ -69,15 +68,10 @@ def _among_neighbours(files: list[Path]) -> Share:
     """Ranks that see the same files split the reading. The others' files get a digest of their own, to compare."""
     world = get_world_group()
 
-    def gather_all(value: Any) -> list[Any]:
-        values = [None] * world.world_size
-        dist.all_gather_object(values, value, world.cpu_group)
-        return values
-
     place = socket.gethostname(), stamps(files)
-    ranks = [rank for rank, other in enumerate(gather_all(place)) if other == place]
+    ranks = [rank for rank, other in enumerate(gather(place, world)) if other == place]
 
     def gather_neighbours(value: Any) -> list[Any]:
-        return [each for rank, each in enumerate(gather_all(value)) if rank in ranks]
+        return [each for rank, each in enumerate(gather(value, world)) if rank in ranks]
 
     return Share(ranks.index(world.rank_in_group), len(ranks), gather_neighbours)

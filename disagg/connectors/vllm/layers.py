@@ -72,7 +72,9 @@ def layers_of(config: Any, groups: Sequence[Any], tile: int) -> list[Layer]:
 
 def gather(value: Any, ranks: Any) -> list[Any]:
     """From each member of one of vLLM's process groups."""
-    return [ranks.broadcast_object(value, rank) for rank in range(ranks.world_size)]
+    values = [None] * ranks.world_size
+    torch.distributed.all_gather_object(values, value, ranks.cpu_group)
+    return values
 
 
 def shard_of(config: Any, layers: Sequence[Layer]) -> tuple[Shard, list[int]]:

@@ -1,0 +1,108 @@
+"""What is timed: real models' caches behind small weights, one model of real size, and the servers for each."""
+
+from dataclasses import dataclass, field
+
+import torch
+import transformers
+
+from tests.vllm.models import MODELS
+from tests.vllm.servers import OURS
+
+SMALL = {"hidden_size": 256, "num_attention_heads": 8, "head_dim": 128, "num_key_value_heads": 2}
+SMALL |= {"max_position_embeddings": 16384}
+NANO = MODELS["nemotron"] | SMALL | {"mamba_num_heads": 64, "n_groups": 8, "ssm_state_size": 128}
+QWEN = {"model_type": "qwen3_5_text", "head_dim": 256, "full_attention_interval": 4, "max_position_embeddings": 16384}
+QWEN |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128}
+QWEN |= {"linear_value_head_dim": 128, "eos_token_id": 2}
+ROPE = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+ROPE |= {"mrope_interleaved": True, "mrope_section": [11, 11, 10]}
+
+# NIXL's connectors need the conv windows this way round, and on one GPU they read at 0.8 GB/s without the second.
+NIXL_ENVIRONMENT = {"VLLM_SSM_CONV_STATE_LAYOUT": "DS", "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on"}
+NIXL_ENVIRONMENT |= {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1"}
+TCP = {"UCX_TLS": "tcp,cuda_copy", "UCX_TCP_TX_SEG_SIZE": "1M", "UCX_TCP_RX_SEG_SIZE": "1M"}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Settings of vLLM's. A pair's hand-over is counted from one server that has the same."""
+
+    name: str
+    flags: tuple = ()
+    environment: dict = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    connector: dict
+    ways: tuple
+    """How its servers are called. The first is the one that it is judged by."""
+    environment: dict = field(default_factory=dict)
+
+
+DEFAULTS = Tuning("defaults")
+PACKED = Tuning("blocks of 128, all layers together", ("--block-size", 128), {"VLLM_KV_CACHE_LAYOUT": "BLHNC"})
+LARGE = Tuning("blocks of 1024", ("--block-size", 1024))
+UNCACHED = Tuning("no prefix cache", ("--no-enable-prefix-caching",))
+TIMED = OURS | {"kv_connector": "Timed", "kv_connector_module_path": "tests.vllm.bench.timed"}
+DISAGG = Method("disagg", TIMED, ("router", "at once", "in turn"))
+PULL = Method("NIXL pull", {"kv_connector": "NixlConnector"}, ("in turn",), NIXL_ENVIRONMENT)
+PUSH = Method("NIXL push", {"kv_connector": "NixlPushConnector"}, ("at once",), NIXL_ENVIRONMENT)
+HOST_PULL = Method("NIXL pull", PULL.connector | {"kv_buffer_device": "cpu"}, PULL.ways, NIXL_ENVIRONMENT)
+ALL = ((DISAGG, DEFAULTS), (PULL, DEFAULTS), (PUSH, DEFAULTS))
+
+
+@dataclass(frozen=True)
+class Case:
+    config: dict
+    pool: str
+    pairs: tuple = ALL
+    lengths: tuple = (8192, 512)
+    tcp: bool = False
+    """Both connectors are held to TCP. Its servers are large, so they start on their own."""
+
+    def save(self, folder, device):
+        transformers.logging.set_verbosity_error(), transformers.logging.disable_progress_bar()
+        torch.manual_seed(0)
+        config = transformers.CONFIG_MAPPING[self.config["model_type"]].from_dict(dict(self.config))
+        with torch.device(device if self.tcp else "cpu"):
+            transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        torch.cuda.empty_cache()
+        return folder
+
+
+CASES = {
+    "cuda": {
+        "llama-8b": Case(
+            MODELS["llama"] | SMALL | {"num_hidden_layers": 32, "num_key_value_heads": 8},
+            "2400M",
+            ((DISAGG, DEFAULTS), (PULL, PACKED), (PUSH, PACKED), (PULL, LARGE)),
+        ),
+        "nemotron-3-nano": Case(NANO | {"hybrid_override_pattern": "MMMM*" * 5 + "MMM*"}, "1G"),
+        "qwen3-next-80b": Case(
+            MODELS["qwen3-next"] | SMALL | QWEN | {"model_type": "qwen3_next", "num_hidden_layers": 48}, "1500M"
+        ),
+        "dense-3.7b": Case(
+            QWEN
+            | {"hidden_size": 2560, "intermediate_size": 9216, "num_hidden_layers": 32, "vocab_size": 32768}
+            | {
+                "num_attention_heads": 16,
+                "num_key_value_heads": 4,
+                "mamba_ssm_dtype": "float32",
+                "rope_parameters": ROPE,
+            },
+            "1500M",
+            lengths=(8192,),
+            tcp=True,
+        ),
+    },
+    "cpu": {
+        "quarter-nano": Case(
+            NANO | {"hybrid_override_pattern": "MM*MMM*M"},
+            "1G",
+            ((DISAGG, UNCACHED), (HOST_PULL, UNCACHED)),
+            (1024, 128),
+        ),
+    },
+}

@@ -1,0 +1,97 @@
+"""The figures of one server, or of one pair."""
+
+import asyncio
+import json
+import random
+import re
+import statistics
+import time
+import uuid
+from collections import defaultdict
+from itertools import pairwise
+
+from tests.vllm.checks import prompt_of
+
+RUNS, STREAMS, ARRIVALS, PAUSE_SECONDS = 15, 4, 16, 0.02
+TRANSFER_SECONDS = "vllm:(?:disagg_transfer|nixl_xfer_time)_seconds"
+
+
+def spread(seconds):
+    low, median, high = (1e3 * each for each in statistics.quantiles(seconds))
+    return f"{median:.2f} ms ({low:.2f} to {high:.2f})"
+
+
+async def transfer_seconds(client, action):
+    """By the connector's own clock. A server that pushes counts it, and reports it with a later step."""
+
+    def read():
+        text = "".join(each.open("/metrics").read().decode() for each in (client.context, client.generation))
+        return [
+            sum(map(float, re.findall(rf"(?m)^{TRANSFER_SECONDS}_{end}\S* (\S+)$", text))) for end in ("sum", "count")
+        ]
+
+    seconds, count = read()
+    await action
+    deadline = time.monotonic() + 5
+    while (after := read())[1] == count and time.monotonic() < deadline:
+        await asyncio.sleep(0.02)
+    return after[0] - seconds if after[1] > count else float("nan")
+
+
+async def use_the_pools(client, way, longest):
+    """Requests of many lengths that end in any order, until the free blocks lie scattered."""
+    rng = random.Random(0)
+
+    async def one_after_another(seed):
+        for index in range(6):
+            prompt = prompt_of(rng.randrange(20, longest // 5), 1000 + 10 * seed + index)
+            await client.first_token(way, prompt, rng.randrange(2, 24))
+
+    await asyncio.gather(*map(one_after_another, range(8)))
+
+
+async def first_tokens(client, way, tokens, seed):
+    """Each run's start, its first token's arrival, and that token. No two runs on a server share a prefix."""
+    runs, computed = [], client.generation.computed_tokens()
+    for index in range(RUNS + 1):
+        await asyncio.sleep(PAUSE_SECONDS)
+        runs.append(await client.first_token(way, prompt_of(tokens, f"{seed} {tokens} {index}")))
+    computed = client.generation.computed_tokens() - computed
+    assert computed == len(runs) * tokens if way == "alone" else computed <= len(runs), (
+        f"{computed} tokens were computed"
+    )
+    return runs[1:]
+
+
+async def gaps_between_tokens(client, way, tokens, interval):
+    """Of answers that run on the generation server while caches arrive at a steady rate."""
+    times, prompts = defaultdict(list), [prompt_of(tokens, f"arrival {index}") for index in range(ARRIVALS)]
+
+    async def follow(index):
+        async for arrived, _ in client.stream(
+            client.generation, uuid.uuid4().hex, json.dumps(prompt_of(20, index)), 8000
+        ):
+            times[index].append(arrived)
+
+    streams = [asyncio.create_task(follow(index)) for index in range(STREAMS)]
+    while len(times) < STREAMS and not any(each.done() for each in streams):
+        await asyncio.sleep(0.1)
+    began = time.monotonic()
+    for index, prompt in enumerate(prompts, 1):
+        await client.first_token(way, prompt)
+        await asyncio.sleep(began + index * interval - time.monotonic())
+    for each in streams:
+        each.cancel()
+    return [later - earlier for each in times.values() for earlier, later in pairwise(each) if earlier > began]
+
+
+def timeline(servers, runs):
+    """The median time of each step that `Timed` logs, from the start of a call."""
+    noted = [(float(at), step) for each in servers for at, step in re.findall(r"TIMED (\S+) (.*)", each.log())]
+    steps = defaultdict(list, {"the client has its token": [arrived - began for began, arrived, _ in runs]})
+    for began, arrived, _ in runs:
+        for at, step in noted:
+            if began < at < arrived:
+                steps[step].append(at - began)
+    medians = sorted((statistics.median(times), step) for step, times in steps.items())
+    return ", ".join(f"{step} {1e3 * seconds:.1f}" for seconds, step in medians)
