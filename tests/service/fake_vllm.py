@@ -49,7 +49,7 @@ class FakeVllm:
         body, engine = await http.json(), int(http.headers.get("X-data-parallel-rank", 0))
         if engine >= self.engines:
             return web.json_response({}, status=400)
-        if body.get("prompt") not in ([0], [0, 0]):
+        if body.get("prompt") not in ([0], [0, 0, 0]):
             self.calls.append(body | {"path": http.path, "headers": dict(http.headers)})
             self.running += 1
             try:

@@ -8,7 +8,7 @@ from tests.vllm.models import WORDS
 from tests.vllm.servers import answer
 
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05}
-LENGTHS = (1, 2, 3, 32, 33, 34, 65, 129, 257, 258, 513, 1100, 90, 91, 92, 93)
+LENGTHS = (2, 3, 4, 32, 33, 34, 65, 129, 257, 258, 513, 1100, 90, 91, 92, 93)
 MARGIN = 3
 """A spoiled component exceeds the tolerance by at least this factor."""
 
@@ -57,7 +57,8 @@ def agree(context, generation, most, router=None, **more):
     before = generation.computed_tokens()
     with ThreadPoolExecutor(len(prompts)) as pool:
         answers = list(pool.map(ask, prompts))
-        assert generation.computed_tokens() - before == len(prompts), "the generation server has recomputed a prompt"
+        # It computes each prompt's last token, and the whole of the shortest prompt.
+        assert generation.computed_tokens() - before == len(prompts) + 1
         references = list(pool.map(lambda prompt: answer(generation, prompt, fresh(), **more), prompts))
     gaps = list(map(gap, answers, references))
     print(f"largest gap {max(gaps):.2g}")
@@ -67,9 +68,9 @@ def agree(context, generation, most, router=None, **more):
     return answers
 
 
-def spoiling_shows(context, generation, names, most, tokens=20):
+def spoiling_shows(context, generation, names, most):
     """The generation server has the `Spoiled` connector."""
-    gaps, prompts = {}, [prompt_of(tokens, seed) for seed in range(4)]
+    gaps, prompts = {}, [prompt_of(tokens, tokens) for tokens in (4, 5, 6, 8, 12, 20)]
     references = [answer(generation, prompt, fresh()) for prompt in prompts]
     for name in names:
         found = [in_turn(context, generation, prompt, request_id=f"spoil-{name}-{fresh()}") for prompt in prompts]

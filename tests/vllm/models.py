@@ -24,9 +24,10 @@ MODELS = {
     "llama": LLAMA,
     "nemotron": CONFIGS["nemotron-dense"] | SIZES | {"hybrid_override_pattern": "M*EM*ME-", "use_bias": False}
     | {"mamba_num_heads": 8, "mamba_head_dim": 64, "n_groups": 2, "ssm_state_size": 64, "num_experts_per_tok": 4}
-    | {"moe_intermediate_size": 128, "moe_shared_expert_intermediate_size": 128},
+    | {"moe_intermediate_size": 128, "moe_shared_expert_intermediate_size": 128, "time_step_floor": 0.5},
     "granite": CONFIGS["granite"] | SIZES | {"layer_types": ["mamba", "attention", "mamba", "attention"]}
-    | {"hidden_size": 256, "mamba_n_heads": 8, "mamba_d_state": 64, "shared_intermediate_size": 128},
+    | {"hidden_size": 256, "mamba_n_heads": 8, "mamba_d_state": 64, "shared_intermediate_size": 128}
+    | {"attention_multiplier": 0.05},
     "qwen3-next": CONFIGS["qwen3-next"] | SIZES | {"num_hidden_layers": 4, "mlp_only_layers": [], "num_experts": 4}
     | {"linear_num_value_heads": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
     | {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 128, "num_experts_per_tok": 4}

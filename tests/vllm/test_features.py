@@ -77,7 +77,7 @@ def test_only_a_window_travels_and_a_block_that_it_half_fills_is_never_a_prefix_
             servers.serve("--block-size", 32, *every_block, connector=SPOILED),
         )
         answers = agree(context, generation, most, servers.front([context], [generation]))
-        assert moved(answers[11], "kv") == moved(answers[1], "kv") / 3 * (1099 + 2 * 47)
+        assert moved(answers[11], "kv") == moved(answers[1], "kv") / (3 * 2) * (1099 + 2 * 47)
         agree(context, generation, most)
         spoiling_shows(context, generation, "kv", most)
         # The window of 300 tokens begins at token 253. A hit on the first 288 would read its block from token 241.
@@ -91,8 +91,19 @@ def test_only_a_window_travels_and_a_block_that_it_half_fills_is_never_a_prefix_
 )
 def test_mla_and_kda_go_to_another_tp(open_servers, on_a_gpu, model, components):
     with open_servers(model) as servers:
-        flags = ("--attention-backend", "TRITON_MLA", "--kda-prefill-backend", "triton")
-        context, generation = up(servers.serve(*flags), servers.serve(*flags, tp=2, connector=SPOILED))
+        flags = (
+            "--attention-backend",
+            "TRITON_MLA",
+            "--kda-prefill-backend",
+            "triton",
+            "--kda-decode-backend",
+            "triton",
+        )
+        # Kimi's fused all-reduce needs CUTLASS, and GPUs with NVLink between them.
+        plain = {"VLLM_KIMI_K3_GEMM_AR": "0"}
+        context, generation = up(
+            servers.serve(*flags, env=plain), servers.serve(*flags, tp=2, connector=SPOILED, env=plain)
+        )
         agree(context, generation, tolerance(servers), servers.front([context], [generation]))
         spoiling_shows(context, generation, components, tolerance(servers))
 

@@ -34,22 +34,21 @@ def site(request, open_servers):
             "--no-async-scheduling",
             *(["--block-size", 64] * (name == "llama")),
         )
+        staged += TRITON if servers.gpu else ()
+        staged += ("--worker-extension-cls", "tests.vllm.granite_stages.Loaded") if name == "granite" else ()
+        # The CPU back end clears a hybrid's blocks as if they were never split.
+        splits = servers.gpu or name == "llama"
         started = {
             "tp=1": servers.serve(*flags, graphs=True),
             "tp=2": servers.serve(*flags, tp=2, connector=altered("Spoiled"), env=odd, route="ucx", checksum=True),
+            "pp=2": servers.serve(*staged, pp=2, connector=altered("SplitBlocks" if splits else "Spoiled")),
         }
-        if servers.gpu:
-            started["pp=2"] = servers.serve(*staged, *TRITON, pp=2, connector=altered("SplitBlocks"))
-        elif name != "granite":
-            started["pp=2"] = servers.serve(
-                *staged, pp=2, connector=altered("SplitBlocks" if name == "llama" else "Spoiled")
-            )
-        yield SimpleNamespace(name=name, servers=servers, started=started, tolerance=TOLERANCES[dtype])
+        # Nemotron-H rounds least, and one of its conv sections matters least.
+        most = min(TOLERANCES[dtype], 0.03) if name == "nemotron" else TOLERANCES[dtype]
+        yield SimpleNamespace(name=name, servers=servers, started=started, tolerance=most)
 
 
 def pair(site, *layouts):
-    if not set(layouts) <= set(site.started):
-        pytest.skip("vLLM's CPU back end cannot load Granite in stages")
     return [site.started[layout].await_start() for layout in layouts]
 
 

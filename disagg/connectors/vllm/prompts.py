@@ -12,6 +12,8 @@ from vllm.logger import init_logger
 from vllm.lora.utils import get_adapter_absolute_path
 
 _log = init_logger("vllm.disagg")
+_FEWEST_TOKENS = 2
+"""With a drafter, vLLM can take a hybrid's prompt of one token for a step of decoding, from a state that is stale."""
 
 
 def params_of(request: Any) -> dict[str, Any]:
@@ -25,7 +27,7 @@ def travelling_tokens(request: Any) -> int:
     # vLLM loads nothing for a request that wants its prompt's log-probabilities.
     if ends_in_media or request.prompt_embeds is not None or request.skip_reading_prefix_cache:
         return 0
-    return max(tokens, 0)
+    return tokens if tokens >= _FEWEST_TOKENS else 0
 
 
 class Digests:

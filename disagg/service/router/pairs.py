@@ -45,7 +45,7 @@ class Pair:
     probe: asyncio.Task[None] | None = None
 
     def tend(self, probe: Probe) -> None:
-        """A prompt of two tokens connects and warms the pair before any user's does, and shows its route."""
+        """A very short prompt connects and warms the pair before any user's does, and shows its route."""
         due = self.probed_at is None or (self.problem and time.monotonic() > self.probed_at + _RETRY_SECONDS)
         if due and not self.probe and self.context.usable and self.generation.usable:
             self.probe = asyncio.create_task(self._probe(probe))

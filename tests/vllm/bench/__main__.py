@@ -111,7 +111,7 @@ async def time_pair(entry, alone):
                 text = f"{tokens} tokens, {way}, hand-over {measure.spread(extra)}"
                 same = sum(ours[2] == theirs[2] for ours, theirs in zip(runs, reference, strict=True))
                 entry.say(text + (f", {same} of {len(runs)} tokens as one server's" if not seed else ""))
-                if way == "router" and tokens == longest:
+                if entry.method is DISAGG and way != "at once" and tokens == longest:
                     entry.say(f"in ms: {measure.timeline(entry.servers, runs)}")
         if entry.cluster.gpu and not entry.case.tcp:
             gaps = await measure.gaps_between_tokens(client, judged, longest, 0.25)

@@ -99,10 +99,10 @@ CASES = {
     },
     "cpu": {
         "quarter-nano": Case(
-            NANO | {"hybrid_override_pattern": "MM*MMM*M"},
+            NANO | {"hybrid_override_pattern": "MM*MMM*M", "hidden_size": 32},
             "1G",
             ((DISAGG, UNCACHED), (HOST_PULL, UNCACHED)),
-            (1024, 128),
+            (256, 128),
         ),
     },
 }

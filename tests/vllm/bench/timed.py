@@ -25,6 +25,12 @@ class Timed(DisaggConnector):
             note("blocks are reserved" if num_external_tokens else "generation engine schedules the last token")
         super().update_state_after_alloc(request, blocks, num_external_tokens)
 
+    def start_load_kv(self, forward_context, **options):
+        began = time.monotonic()
+        super().start_load_kv(forward_context, **options)
+        if self._get_connector_metadata().loads:
+            note("load begins", began), note("load is queued")
+
     def wait_for_save(self):
         super().wait_for_save()
         if any(progress.digest for progress in self._get_connector_metadata().progress):

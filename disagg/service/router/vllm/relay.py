@@ -82,7 +82,7 @@ class Relay:
 
 async def probe(attempt: Attempt) -> None:
     """No server can have the cache of a prompt with a new salt."""
-    body = {"prompt": [0, 0], "max_tokens": 1, "cache_salt": uuid.uuid4().hex}
+    body = {"prompt": [0, 0, 0], "max_tokens": 1, "cache_salt": uuid.uuid4().hex}
     async with aclosing(Relay(Body("/v1/completions", json.dumps(body).encode()), None, {}, 1).run(attempt)) as chunks:
         await anext(chunks)
     if not (attempt.committed and attempt.committed.flows):
