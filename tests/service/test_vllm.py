@@ -11,7 +11,12 @@ from tests.service.fake_vllm import FakeVllm, event, front
 from tests.transceiver.rig import eventually
 
 CHAT = "/v1/chat/completions"
-BODY = {"model": "m", "messages": [{"role": "tool", "content": "é \ud800"}], "tools": [{"new": [1.5, None]}], "n": 1}
+BODY = {
+    "model": "m",
+    "messages": [{"role": "tool", "content": "é \U0001f600"}],
+    "tools": [{"new": [1.5, None]}],
+    "n": 1,
+}
 ROLE = event({"choices": [{"delta": {"role": "assistant", "content": ""}}]})
 WORD = event({"choices": [{"delta": {"reasoning": '\n\ndata: [DONE]\n\n"choices":[{'}}]})
 DONE, FAULT = b"data: [DONE]\n\n", event({"error": {"message": "Internal server error", "code": 500}})

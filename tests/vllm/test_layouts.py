@@ -38,10 +38,12 @@ def site(request, open_servers):
         staged += ("--worker-extension-cls", "tests.vllm.granite_stages.Loaded") if name == "granite" else ()
         # The CPU back end clears a hybrid's blocks as if they were never split.
         splits = servers.gpu or name == "llama"
+        # With no connector too, vLLM hits a CUDA fault when two stages on one GPU decode a batch of a hybrid.
+        waits = {"CUDA_LAUNCH_BLOCKING": "1"} if SECTIONS[name] else {}
         started = {
             "tp=1": servers.serve(*flags, graphs=True),
             "tp=2": servers.serve(*flags, tp=2, connector=altered("Spoiled"), env=odd, route="ucx", checksum=True),
-            "pp=2": servers.serve(*staged, pp=2, connector=altered("SplitBlocks" if splits else "Spoiled")),
+            "pp=2": servers.serve(*staged, pp=2, connector=altered("SplitBlocks" if splits else "Spoiled"), env=waits),
         }
         # Nemotron-H rounds least, and one of its conv sections matters least.
         most = min(TOLERANCES[dtype], 0.03) if name == "nemotron" else TOLERANCES[dtype]

@@ -65,7 +65,7 @@ class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
             ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
             self._offers = Offers(kv_cache_manager, self._specs, ranks, secrets)
         if self._receives:
-            self._loads = Loads(kv_cache_manager, self._specs, secrets)
+            self._loads = Loads(kv_cache_manager, self._specs, self._vllm_config.max_concurrent_batches, secrets)
 
     def on_new_request(self, request: Any) -> None:
         params = params_of(request)
@@ -89,7 +89,7 @@ class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
             self._loads.allocated(request, blocks.blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
-        orders = self._loads.step() if self._loads else Orders()
+        orders = self._loads.step(scheduler_output.total_num_scheduled_tokens) if self._loads else Orders()
         if self._offers:
             self._offers.step(scheduler_output, orders)
         return orders

@@ -16,7 +16,7 @@ from disagg.geometry.config import facts, load_config
 from disagg.models.checkpoint import indexed_files
 from disagg.models.digest import Share, check_older, stamps, weights_digest
 
-_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "mistral", "dummy")
+_FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "mistral")
 """The values of `--load-format` with which we know what vLLM has loaded."""
 
 
@@ -26,8 +26,8 @@ def identity(config: Any, layers: Sequence[Layer]) -> dict[str, str]:
     local = hub.local_path(model.model)
     folder = local or hub.cached(model.model, model.revision)
     values = load_config(str(folder)).values | {"overrides": model.hf_overrides or None}
-    files = loaded_files(folder, load_format)
-    weights = "dummy" if load_format == "dummy" else weights_digest(files, _among_neighbours(files))
+    files = [] if load_format == "dummy" else loaded_files(folder, load_format)
+    weights = weights_digest(files, _among_neighbours(files)) if files else "dummy"
     if local:
         check_older(files, psutil.Process().create_time())
     # No check at start can show that two versions mean the same by a square state, or by the order of K's channels.

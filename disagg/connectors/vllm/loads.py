@@ -24,7 +24,8 @@ class _Arrival:
 
 
 class Loads:
-    def __init__(self, manager: Any, specs: Sequence[Any], secrets: Sequence[Secret]) -> None:
+    def __init__(self, manager: Any, specs: Sequence[Any], steps_in_flight: int, secrets: Sequence[Secret]) -> None:
+        self._steps_in_flight, self._empty_steps = steps_in_flight, steps_in_flight
         self._manager, self._specs, self._secrets = manager, specs, secrets
         self._keys, self._digests = tickets.Keys(), Digests()
         self._orders = Orders()
@@ -87,9 +88,12 @@ class Loads:
         else:
             self._cancel(id)
 
-    def step(self) -> Orders:
+    def step(self, tokens: int) -> Orders:
+        """`tokens` is how many this step computes."""
         self._evict_unfilled()
+        self._empty_steps = 0 if tokens else self._empty_steps + 1
         orders, self._orders = self._orders, Orders()
+        orders.idle = self._empty_steps >= self._steps_in_flight
         return orders
 
     def hear(self, news: News) -> None:

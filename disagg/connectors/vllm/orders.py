@@ -52,6 +52,8 @@ class Orders(KVConnectorMetadata):
     cancels: list[str] = field(default_factory=list)
     progress: list[Progress] = field(default_factory=list)
     tell_address: bool = False
+    idle: bool = False
+    """The engine has nothing to do but wait for a load."""
 
 
 @dataclass

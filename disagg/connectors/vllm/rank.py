@@ -1,5 +1,6 @@
 """The connector's half in each of vLLM's ranks: a sender, a receiver or both, and the transfers that they have open."""
 
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -27,6 +28,8 @@ from transceiver import (
 )
 
 _log = init_logger("vllm.disagg")
+_IDLE_SECONDS = 0.002
+"""An idle engine asks for news only every millisecond or so. A short wait gives it a commit at once."""
 
 
 @dataclass
@@ -47,7 +50,8 @@ class Rank:
     def __init__(self, cache: Cache, settings: Settings, sends: bool, receives: bool) -> None:
         self.cache, self._leads = cache, cache.shard.rank == 0
         self._lost: list[TransferError] = []
-        memory, settings = cache.register(), replace(settings, broken=self._lost.append)
+        self._changed, self._idle, self._told = threading.Event(), False, False
+        memory, settings = cache.register(), replace(settings, changed=self._changed.set, broken=self._lost.append)
 
         def join(kind: Any) -> Any:
             leader = kind(memory, settings) if self._leads else None
@@ -69,7 +73,7 @@ class Rank:
             self._offer(self._sender, orders)
         for expect in orders.expects:
             self._arrivals[expect.request] = self._expect(expect)
-        self._progress = orders.progress
+        self._progress, self._idle = orders.progress, orders.idle
 
     def load(self, orders: Orders) -> None:
         """vLLM has queued the clearing of new blocks by now, and the copies follow that."""
@@ -95,6 +99,9 @@ class Rank:
             raise self._lost[0]  # It could never transfer again, so the server must not look well.
         for key in [key for key, offer in self._offers.items() if offer.done]:
             self._end_offer(key, self._offers.pop(key).error)
+        # The scheduler reads a step's results only after the next step, which therefore must not wait.
+        if self._idle and not self._told:
+            self._await_a_load()
         results = KVConnectorTransferResults()
         for request, arrival in list(self._arrivals.items()):
             transfer = arrival.transfer
@@ -105,6 +112,7 @@ class Rank:
                 results.finished_recving.add(request)
                 if not self._end_arrival(request, self._arrivals.pop(request)):
                     results.failed_recving.add(request)
+        self._told = bool(results.finished_recving or self._news.answered)
         return results
 
     def take_news(self) -> News | None:
@@ -122,6 +130,12 @@ class Rank:
     def close(self) -> None:
         for end in filter(None, (self._sender, self._receiver)):
             end.close()
+
+    def _await_a_load(self) -> None:
+        loads = [arrival for arrival in self._arrivals.values() if arrival.began is not None]
+        deadline = time.monotonic() + _IDLE_SECONDS
+        while loads and not any(each.done for each in loads) and self._changed.wait(deadline - time.monotonic()):
+            self._changed.clear()
 
     def _offer(self, sender: Sender, orders: Orders) -> None:
         if orders.tell_address and self._leads:

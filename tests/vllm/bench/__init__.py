@@ -1,1 +1,1 @@
-"""`make bench-vllm` and `make bench-vllm-gpu`: this connector beside vLLM's own, and beside one server with none."""
+"""`make bench-vllm` and `make bench-vllm-gpu`: this connector beside vLLM's own."""

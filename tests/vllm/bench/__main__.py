@@ -1,6 +1,7 @@
 """Usage: python -m tests.vllm.bench cpu|cuda [CASE ...]
 
-A wave's servers start together. While one server or pair is timed, all the others are stopped.
+A wave's servers start together. While one pair is timed, all the others are stopped. A pair's hand-over is counted from
+its own context server doing both phases, in turns with it, since no two processes are equally fast.
 """
 
 import asyncio
@@ -22,122 +23,112 @@ from tests.vllm.bench import measure
 from tests.vllm.bench.calls import Client
 from tests.vllm.bench.cases import CASES, DISAGG, TCP, Case, Method, Tuning
 from tests.vllm.checks import prompt_of
-from tests.vllm.servers import Servers, answer, role
+from tests.vllm.servers import Server, Servers, answer, role
 
 
 @dataclass
-class Entry:
+class Pair:
     name: str
     case: Case
     cluster: Servers
+    method: Method
     tuning: Tuning
-    method: Method | None
-    servers: list
-    """The generation server comes first."""
+    context: Server
+    generation: Server
 
     def say(self, text):
-        print(
-            f"{self.name}, {self.method.name if self.method else 'one server'}, {self.tuning.name}: {text}", flush=True
-        )
-
-    def signal(self, number):
-        for server in self.servers:
-            server.signal(number)
+        print(f"{self.name}, {self.method.name}, {self.tuning.name}: {text}", flush=True)
 
 
 def start(name, case, cluster):
-    def serve(tuning, method=None, side=None):
-        flags = ("--max-model-len", 9216, "--kv-cache-memory-bytes", case.pool, *tuning.flags)
-        env = tuning.environment | (method.environment if method else {}) | (TCP if case.tcp else {})
-        env["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(free_port())
-        extra = {"route": "ucx"} if case.tcp and method is DISAGG else {}
-        return cluster.serve(*flags, connector=method and role(side, method.connector), env=env, graphs=True, **extra)
+    """Pairs that differ only in their context servers share a generation server."""
+    started = {}
 
-    for tuning in {tuning.name: tuning for _, tuning in case.pairs}.values():
-        yield Entry(name, case, cluster, tuning, None, [serve(tuning)])
+    def serve(method, side, *flags):
+        if (method.name, side, flags) not in started:
+            env = method.environment | (TCP if case.tcp else {}) | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
+            options = {"connector": role(side, method.connector), "env": env, "graphs": True}
+            options |= {"route": "ucx"} if case.tcp and method is DISAGG else {}
+            sizes = ("--max-model-len", 9216, "--kv-cache-memory-bytes", case.pool)
+            started[method.name, side, flags] = cluster.serve(*sizes, *flags, **options)
+        return started[method.name, side, flags]
+
     for method, tuning in case.pairs:
-        yield Entry(
-            name, case, cluster, tuning, method, [serve(tuning, method, side) for side in ("generation", "context")]
-        )
+        context = serve(method, "context", *tuning.flags, *tuning.context_flags)
+        yield Pair(name, case, cluster, method, tuning, context, serve(method, "generation", *tuning.flags))
 
 
-def warm(entry):
+def warm(server, lengths):
     """Each server compiles its model's kernels alone, so that no transfer is made yet."""
-    for server in entry.servers:
-        server.await_start()
-        for tokens in entry.case.lengths:
-            answer(server, prompt_of(tokens), "warm")
-    entry.signal(signal.SIGSTOP)
+    server.await_start()
+    for tokens in lengths:
+        answer(server, prompt_of(tokens), "warm")
+    server.signal(signal.SIGSTOP)
 
 
 @asynccontextmanager
-async def client_of(entry):
-    router = entry.cluster.front(entry.servers[1:], entry.servers[:1]) if entry.method is DISAGG else None
-    options = {"headers": {"Content-Type": "application/json"}, "timeout": aiohttp.ClientTimeout(40)}
+async def client_of(pair):
+    router = pair.cluster.front([pair.context], [pair.generation]) if pair.method is DISAGG else None
+    options = {"headers": {"Content-Type": "application/json"}, "timeout": aiohttp.ClientTimeout(30)}
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(keepalive_timeout=2), **options) as session:
-        yield Client(session, *entry.servers, router=router)
+        yield Client(session, pair.generation, pair.context, router)
     if router:
-        router.service.stop()
+        router.service.signal_all(signal.SIGKILL)
 
 
-async def time_alone(entry, alone):
-    async with client_of(entry) as client:
-        await measure.use_the_pools(client, "alone", entry.case.lengths[0])
-        for tokens in entry.case.lengths:
-            runs = alone[entry.name, entry.tuning.name, tokens] = await measure.first_tokens(client, "alone", tokens, 0)
-            entry.say(f"{tokens} tokens, first token {measure.spread([end - start for start, end, _ in runs])}")
+async def time_length(pair, client, tokens):
+    ways, count = pair.method.ways, pair.case.runs
+    prompts = (prompt_of(tokens, index) for index in range(count // 2))
+    seconds = [await measure.transfer_seconds(client, client.first_token(ways[-1], each)) for each in prompts]
+    runs = await measure.first_tokens(client, ("alone", *ways), tokens, count)
+    alone = statistics.median(end - start for start, end, _ in runs["alone"])
+    pair.say(f"{tokens} tokens, transfer {measure.spread(seconds)}, context server alone {1e3 * alone:.2f} ms")
+    for way in ways:
+        extra = measure.spread([end - start - alone for start, end, _ in runs[way]])
+        same = sum(ours[2] == theirs[2] for ours, theirs in zip(runs[way], runs["alone"], strict=True))
+        pair.say(f"{tokens} tokens, {way}, hand-over {extra}, {same} of {count} tokens alike")
+        if way == "router":
+            pair.say(f"in ms: {measure.timeline((pair.context, pair.generation), runs[way])}")
 
 
-async def time_pair(entry, alone):
-    (judged, *_), longest = entry.method.ways, entry.case.lengths[0]
-    # Called this way, the connector's clock does not run during prefill.
-    whole = entry.method.ways[-1]
-    async with client_of(entry) as client:
-        if entry.method is DISAGG:
-            seconds = client.generation.metric("vllm:disagg_transfer_seconds_sum")
-            entry.say(f"the router's probe, with the handshake, {1e3 * seconds:.2f} ms")
-        first = await measure.transfer_seconds(client, client.first_token(whole, prompt_of(longest, "first")))
-        entry.say(f"first transfer {1e3 * first:.2f} ms")
-        await measure.use_the_pools(client, judged, longest)
-        for tokens in entry.case.lengths:
-            prompts = (prompt_of(tokens, f"transfer {tokens} {index}") for index in range(7))
-            seconds = [await measure.transfer_seconds(client, client.first_token(whole, each)) for each in prompts]
-            entry.say(f"{tokens} tokens, transfer {measure.spread(seconds)}")
-            reference = alone[entry.name, entry.tuning.name, tokens]
-            base = statistics.median(end - start for start, end, _ in reference)
-            for seed, way in enumerate(entry.method.ways):
-                runs = await measure.first_tokens(client, way, tokens, seed)
-                extra = [end - start - base for start, end, _ in runs]
-                text = f"{tokens} tokens, {way}, hand-over {measure.spread(extra)}"
-                same = sum(ours[2] == theirs[2] for ours, theirs in zip(runs, reference, strict=True))
-                entry.say(text + (f", {same} of {len(runs)} tokens as one server's" if not seed else ""))
-                if entry.method is DISAGG and way != "at once" and tokens == longest:
-                    entry.say(f"in ms: {measure.timeline(entry.servers, runs)}")
-        if entry.cluster.gpu and not entry.case.tcp:
-            gaps = await measure.gaps_between_tokens(client, judged, longest, 0.25)
+async def time_pair(pair):
+    ways, longest = pair.method.ways, pair.case.lengths[0]
+    before = pair.generation.metric("vllm:disagg_transfer_seconds_sum")
+    async with client_of(pair) as client:
+        probe = pair.generation.metric("vllm:disagg_transfer_seconds_sum") - before
+        first = await measure.transfer_seconds(client, client.first_token(ways[-1], prompt_of(longest)))
+        pair.say(f"first transfer {1e3 * first:.2f} ms" + (f", after a probe of {1e3 * probe:.2f}" if probe else ""))
+        await measure.use_the_pools(client, ways[0], longest)
+        for tokens in pair.case.lengths:
+            await time_length(pair, client, tokens)
+        if pair.cluster.gpu and not pair.case.tcp:
+            gaps = await measure.gaps_between_tokens(client, ways[0], longest, 0.25)
             median, p99 = (1e3 * statistics.quantiles(gaps, n=100)[at] for at in (49, 98))
-            entry.say(f"between tokens {median:.2f} ms, p99 {p99:.2f} ms, of {len(gaps)}")
+            pair.say(f"between tokens {median:.2f} ms, p99 {p99:.2f} ms, of {len(gaps)}")
 
 
 def run_wave(cases, device, folder):
-    """Says whether every entry has been timed."""
-    entries, alone, failed = [], {}, False
+    """Says whether every pair has been timed."""
+    pairs, failed = [], False
     with ExitStack() as stack, ThreadPoolExecutor(64) as pool:
         for name, case in cases.items():
             (folder / name).mkdir(parents=True)
             cluster = stack.enter_context(Servers(folder / name, case.save(folder / name / "model", device), device))
-            entries += start(name, case, cluster)
-        started = [pool.submit(warm, entry) for entry in entries]
-        wait(started)
-        for entry, future in zip(entries, started, strict=True):
+            pairs += start(name, case, cluster)
+        lengths = {server: pair.case.lengths for pair in pairs for server in (pair.context, pair.generation)}
+        started = {server: pool.submit(warm, server, each) for server, each in lengths.items()}
+        wait(started.values())
+        for pair in pairs:
             try:
-                future.result()
-                entry.signal(signal.SIGCONT)
-                asyncio.run((time_pair if entry.method else time_alone)(entry, alone))
+                for server in (pair.context, pair.generation):
+                    started[server].result()
+                    server.signal(signal.SIGCONT)
+                asyncio.run(time_pair(pair))
             except Exception:
                 failed = True
-                entry.say(f"failed\n{traceback.format_exc(-2)[-1500:]}")
-            entry.signal(signal.SIGKILL)
+                pair.say(f"failed\n{traceback.format_exc(-2)[-1500:]}")
+            pair.context.signal(signal.SIGKILL)
+            pair.generation.signal(signal.SIGSTOP)
     return not failed
 
 

@@ -13,7 +13,7 @@ from tests.vllm.servers import PREFILL
 
 
 class Client:
-    def __init__(self, session, generation, context=None, router=None):
+    def __init__(self, session, generation, context, router):
         self.session, self.generation, self.context, self.router = session, generation, context, router
         self.standing = None
 
@@ -29,7 +29,7 @@ class Client:
             params = self.standing | {TRANSFER: id}
             prefill = asyncio.create_task(self.prefill(id, prompt, PREFILL | {TRANSFER: id}))
             await asyncio.sleep(0)
-        server = self.router if way == "router" else self.generation
+        server = {"router": self.router, "alone": self.context}.get(way, self.generation)
         (arrived, token), *_ = [each async for each in self.stream(server, id, prompt, tokens, params)]
         if prefill:
             await prefill
@@ -58,6 +58,7 @@ class Client:
                     yield arrived, event["choices"][0]["logprobs"]["tokens"][0]
 
     def post(self, server, id, prompt, more):
-        fields = {"model": "m", "temperature": 0, "ignore_eos": True, "return_tokens_as_token_ids": True} | more
+        fields = {"model": "m", "temperature": 0, "ignore_eos": True, "return_tokens_as_token_ids": True}
+        fields |= {"cache_salt": id} | more
         body, headers = f'{json.dumps(fields)[:-1]}, "prompt": {prompt}}}', {"X-Request-Id": id}
         return self.session.post(f"{server.url}/v1/completions", data=body, headers=headers)

@@ -25,11 +25,11 @@ TCP = {"UCX_TLS": "tcp,cuda_copy", "UCX_TCP_TX_SEG_SIZE": "1M", "UCX_TCP_RX_SEG_
 
 @dataclass(frozen=True)
 class Tuning:
-    """Settings of vLLM's. A pair's hand-over is counted from one server that has the same."""
+    """Settings of vLLM's, for both servers and for the context server alone."""
 
     name: str
     flags: tuple = ()
-    environment: dict = field(default_factory=dict)
+    context_flags: tuple = ()
 
 
 @dataclass(frozen=True)
@@ -37,16 +37,17 @@ class Method:
     name: str
     connector: dict
     ways: tuple
-    """How its servers are called. The first is the one that it is judged by."""
+    """How its servers are called. The first is its best, and in the last its own clock does not run during prefill."""
     environment: dict = field(default_factory=dict)
 
 
 DEFAULTS = Tuning("defaults")
-PACKED = Tuning("blocks of 128, all layers together", ("--block-size", 128), {"VLLM_KV_CACHE_LAYOUT": "BLHNC"})
+CHUNKS = Tuning("chunks of 2048", context_flags=("--max-num-batched-tokens", 2048))
+# NIXL is fastest with few, large blocks. A hybrid's are that large by default.
 LARGE = Tuning("blocks of 1024", ("--block-size", 1024))
 UNCACHED = Tuning("no prefix cache", ("--no-enable-prefix-caching",))
 TIMED = OURS | {"kv_connector": "Timed", "kv_connector_module_path": "tests.vllm.bench.timed"}
-DISAGG = Method("disagg", TIMED, ("router", "at once", "in turn"))
+DISAGG = Method("disagg", TIMED, ("router", "in turn"))
 PULL = Method("NIXL pull", {"kv_connector": "NixlConnector"}, ("in turn",), NIXL_ENVIRONMENT)
 PUSH = Method("NIXL push", {"kv_connector": "NixlPushConnector"}, ("at once",), NIXL_ENVIRONMENT)
 HOST_PULL = Method("NIXL pull", PULL.connector | {"kv_buffer_device": "cpu"}, PULL.ways, NIXL_ENVIRONMENT)
@@ -59,6 +60,7 @@ class Case:
     pool: str
     pairs: tuple = ALL
     lengths: tuple = (8192, 512)
+    runs: int = 13
     tcp: bool = False
     """Both connectors are held to TCP. Its servers are large, so they start on their own."""
 
@@ -77,7 +79,7 @@ CASES = {
         "llama-8b": Case(
             MODELS["llama"] | SMALL | {"num_hidden_layers": 32, "num_key_value_heads": 8},
             "2400M",
-            ((DISAGG, DEFAULTS), (PULL, PACKED), (PUSH, PACKED), (PULL, LARGE)),
+            ((DISAGG, DEFAULTS), (DISAGG, LARGE), (PULL, LARGE), (PUSH, LARGE)),
         ),
         "nemotron-3-nano": Case(NANO | {"hybrid_override_pattern": "MMMM*" * 5 + "MMM*"}, "1G"),
         "qwen3-next-80b": Case(
@@ -92,8 +94,10 @@ CASES = {
                 "mamba_ssm_dtype": "float32",
                 "rope_parameters": ROPE,
             },
-            "1500M",
+            "1200M",
+            ((DISAGG, CHUNKS), (PULL, DEFAULTS), (PUSH, DEFAULTS), (DISAGG, DEFAULTS)),
             lengths=(8192,),
+            runs=7,
             tcp=True,
         ),
     },

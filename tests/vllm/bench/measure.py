@@ -12,7 +12,7 @@ from itertools import pairwise
 
 from tests.vllm.checks import prompt_of
 
-RUNS, STREAMS, ARRIVALS, PAUSE_SECONDS = 15, 4, 16, 0.02
+STREAMS, ARRIVALS, PAUSE_SECONDS = 4, 12, 0.02
 TRANSFER_SECONDS = "vllm:(?:disagg_transfer|nixl_xfer_time)_seconds"
 
 
@@ -32,7 +32,7 @@ async def transfer_seconds(client, action):
 
     seconds, count = read()
     await action
-    deadline = time.monotonic() + 5
+    deadline = time.monotonic() + 2
     while (after := read())[1] == count and time.monotonic() < deadline:
         await asyncio.sleep(0.02)
     return after[0] - seconds if after[1] > count else float("nan")
@@ -43,24 +43,23 @@ async def use_the_pools(client, way, longest):
     rng = random.Random(0)
 
     async def one_after_another(seed):
-        for index in range(6):
+        for index in range(4):
             prompt = prompt_of(rng.randrange(20, longest // 5), 1000 + 10 * seed + index)
             await client.first_token(way, prompt, rng.randrange(2, 24))
 
     await asyncio.gather(*map(one_after_another, range(8)))
 
 
-async def first_tokens(client, way, tokens, seed):
-    """Each run's start, its first token's arrival, and that token. No two runs on a server share a prefix."""
-    runs, computed = [], client.generation.computed_tokens()
-    for index in range(RUNS + 1):
-        await asyncio.sleep(PAUSE_SECONDS)
-        runs.append(await client.first_token(way, prompt_of(tokens, f"{seed} {tokens} {index}")))
+async def first_tokens(client, ways, tokens, count):
+    """For each way, in turns: each run's start, its first token's arrival, and that token."""
+    runs, computed = defaultdict(list), client.generation.computed_tokens()
+    for index in range(count + 1):
+        for way in ways:
+            await asyncio.sleep(PAUSE_SECONDS)
+            runs[way].append(await client.first_token(way, prompt_of(tokens, index)))
     computed = client.generation.computed_tokens() - computed
-    assert computed == len(runs) * tokens if way == "alone" else computed <= len(runs), (
-        f"{computed} tokens were computed"
-    )
-    return runs[1:]
+    assert computed <= len(ways) * (count + 1), f"the generation server has computed {computed} tokens"
+    return {way: each[1:] for way, each in runs.items()}
 
 
 async def gaps_between_tokens(client, way, tokens, interval):

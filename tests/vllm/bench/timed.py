@@ -29,12 +29,19 @@ class Timed(DisaggConnector):
         began = time.monotonic()
         super().start_load_kv(forward_context, **options)
         if self._get_connector_metadata().loads:
-            note("load begins", began), note("load is queued")
+            note("load begins", began)
 
     def wait_for_save(self):
         super().wait_for_save()
         if any(progress.digest for progress in self._get_connector_metadata().progress):
             note("prefill is queued")
+        elif self._get_connector_metadata().begins:
+            note("the last token is queued")
+
+    def build_connector_meta(self, scheduler_output):
+        orders = super().build_connector_meta(scheduler_output)
+        orders.begins = self._receives and bool(scheduler_output.scheduled_new_reqs)
+        return orders
 
     def get_transfer_results(self, finished_req_ids):
         arrivals = dict(self._rank._arrivals)

@@ -3,15 +3,13 @@
 import json
 from collections.abc import AsyncGenerator
 from contextlib import suppress
-from typing import Any
 
 import aiohttp
 
 from disagg.service.errors import Failure
 from disagg.service.router.attempt import Chunk
 from disagg.service.router.exchange import Refused, Verbatim
-
-Json = dict[str, Any]
+from disagg.service.router.replies import Json
 
 _END_OF_EVENT = b"\n\n"
 _LAST_EVENTS = (b"data: [DONE]", b"event: response.completed", b"event: response.incomplete", b"event: response.failed")

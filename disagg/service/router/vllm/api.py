@@ -1,15 +1,17 @@
 """vLLM's own API, behind the router's limits."""
 
-import json
 from collections.abc import Iterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any
+
+import msgspec
 
 from disagg.service.errors import Failure
 from disagg.service.router.api import Asked, Dispatcher, Limits, unknown_model
 from disagg.service.router.exchange import Exchange, Outcome, Verbatim
 from disagg.service.router.fleet import Fleet
+from disagg.service.router.replies import Json
 from disagg.service.router.vllm import answers
 from disagg.service.router.vllm.body import LENGTHS, Body
 from disagg.service.router.vllm.relay import Relay
@@ -29,7 +31,7 @@ class VllmApi:
 
     def read(self, path: str, body: bytes) -> Asked:
         request = Body(path, body)
-        if (model := request.fields.get("model") or self.name) not in self.models():
+        if (model := request.value("model") or self.name) not in self.models():
             raise unknown_model(self.name)
         request.check_length(self._limits.max_output_tokens)
         return Asked(request.choices, partial(self._answer, request, None if model == self.name else model))
@@ -47,33 +49,27 @@ class VllmApi:
 
     async def _check_prompts(self, body: Body, limit: int) -> None:
         for prompt in _to_count(body):
-            tokens = len(prompt["prompt"]) if isinstance(prompt.get("prompt"), list) else await self._count(prompt)
-            if tokens > limit:
+            if (tokens := prompt if isinstance(prompt, int) else await self._count(prompt)) > limit:
                 raise Failure("too_long", f"a prompt of {tokens} tokens is over the limit of {limit}", "prompt")
 
-    async def _count(self, prompt: dict[str, Any]) -> int:
+    async def _count(self, prompt: Json) -> int:
         """0 if no server can."""
         for server in map(wire_of, sorted(self._fleet.usable("generation"), key=lambda peer: peer.load)):
-            try:
-                async with server.post(
-                    "/tokenize", json.dumps(prompt | {"model": server.model}).encode(), {}
-                ) as response:
-                    return answers.parsed(await response.read()).get("count", 0)
-            except Failure:
-                continue
+            with suppress(Failure):
+                async with server.post("/tokenize", msgspec.json.encode(prompt | {"model": server.model}), {}) as reply:
+                    return answers.parsed(await reply.read()).get("count", 0)
         return 0
 
 
-def _to_count(body: Body) -> Iterator[dict[str, Any]]:
-    """As vLLM's `/tokenize` takes them."""
-    fields = body.fields
+def _to_count(body: Body) -> Iterator[Json | int]:
+    """Each prompt as vLLM's `/tokenize` takes it, or its length if it is token ids."""
     if body.path == "/v1/completions":
-        yield from ({"prompt": prompt} for prompt in body.prompts)
+        for prompt in map(bytes, body.prompts):
+            yield prompt.count(b",") + 1 if prompt.startswith(b"[") else {"prompt": msgspec.Raw(prompt)}
     elif body.path == "/v1/chat/completions":
-        yield {name: value for name, value in fields.items() if name != "prompt"}
+        yield {name: value for name, value in body.fields.items() if name != "prompt"}
     else:
-        parts = [fields.get(name) for name in ("instructions", "input", "tools")]
-        yield {"prompt": "\n".join(_texts(parts))}
+        yield {"prompt": "\n".join(_texts([body.value(name) for name in ("instructions", "input", "tools")]))}
 
 
 def _texts(value: Any) -> Iterator[str]:

@@ -1,11 +1,13 @@
-"""A client's request on its way to vLLM. The router reads the few fields that it must, and passes on all the others."""
+"""A client's request on its way to vLLM. The router reads only what it must, and each value keeps its bytes."""
 
-import json
+import codecs
+import re
 from typing import Any
 
-from disagg.service.errors import Failure
+import msgspec
 
-Json = dict[str, Any]
+from disagg.service.errors import Failure
+from disagg.service.router.replies import Json
 
 LENGTHS = {
     "/v1/completions": "max_tokens",
@@ -14,37 +16,28 @@ LENGTHS = {
 }
 """Each path, and its field for the length of the answer."""
 _LENGTH_FIELDS = ("min_tokens", *LENGTHS.values())
-_ANSWER_FIELDS = ("model", "n", "stream", "stream_options", "store", "background", *_LENGTH_FIELDS)
-"""None of these changes the prompt, and the two servers may be given different ones."""
+_ANSWER_FIELDS = ("n", "stream", "stream_options", "store", "background", *_LENGTH_FIELDS)
+"""None of these changes the prompt, so the context server is not given them."""
 _ADDRESSES = ("kv_transfer_params", "ec_transfer_params")
-_PROMPT_FIELDS = ("cache_salt", "tools", "instructions", "messages", "input", "prompt")
-_BLOCK_CHARACTERS, _HASHED_BLOCKS = 128, 4096
+_PROMPT_FIELDS = ("model", "cache_salt", "tools", "instructions", "messages", "input", "prompt")
+_SEVERAL_PROMPTS = re.compile(rb'\[\s*["\[]')
+_BLOCK_BYTES, _HASHED_BLOCKS = 256, 2048
+_NULL = msgspec.Raw(b"null")
 
 
 class Body:
     def __init__(self, path: str, data: bytes) -> None:
-        try:
-            fields = json.loads(data)
-            if not isinstance(fields, dict):
-                raise ValueError("it must be an object")
-            # The prompt is nearly all of a body. It is written once for both servers, and it steers the choice of them.
-            common = {name: fields[name] for name in _PROMPT_FIELDS if name in fields} | fields
-            self._common = _members({k: v for k, v in common.items() if k not in (*_ANSWER_FIELDS, *_ADDRESSES)})
-        except (ValueError, RecursionError) as error:
-            raise Failure("invalid_request", f"the body is not valid JSON: {error}") from error
-        for name in filter(fields.get, _ADDRESSES):
+        self.path = path
+        self.fields: dict[str, msgspec.Raw] = _decode(data.removeprefix(codecs.BOM_UTF8), dict[str, msgspec.Raw])
+        for name in filter(self.value, _ADDRESSES):
             raise Failure("unsupported_parameter", f"{name!r} is the router's to set; leave it out", name)
-        self.path, self.fields = path, fields
+        prompt = self.fields.get("prompt", _NULL)
+        several = _SEVERAL_PROMPTS.match(memoryview(prompt))
+        self.prompts: list[msgspec.Raw] = _decode(prompt, list[msgspec.Raw]) if several else [prompt]
+        self.choices = len(self.prompts) * max(self._number("n"), 1)
 
-    @property
-    def prompts(self) -> list[Any]:
-        """A completion may ask for several."""
-        prompt = self.fields.get("prompt")
-        return prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else [prompt]
-
-    @property
-    def choices(self) -> int:
-        return len(self.prompts) * max(self._number("n"), 1)
+    def value(self, name: str) -> Any:
+        return _decode(self.fields.get(name, _NULL), Any)
 
     def check_length(self, most: int) -> None:
         for name in (name for name in _LENGTH_FIELDS if self._number(name) > most):
@@ -52,30 +45,31 @@ class Body:
 
     def hashes(self) -> list[int]:
         """As `prefix_hashes`, but of text, since only the servers know the tokens."""
-        text, hashes = self._common[: _BLOCK_CHARACTERS * _HASHED_BLOCKS], [hash(str(self.fields.get("model")))]
-        for start in range(0, len(text) - _BLOCK_CHARACTERS + 1, _BLOCK_CHARACTERS):
-            hashes.append(hash((hashes[-1], text[start : start + _BLOCK_CHARACTERS])))
+        text = b"".join(self.fields.get(name, b"") for name in _PROMPT_FIELDS)[: _BLOCK_BYTES * _HASHED_BLOCKS]
+        hashes = [0]
+        for start in range(0, len(text) - _BLOCK_BYTES + 1, _BLOCK_BYTES):
+            hashes.append(hash((hashes[-1], text[start : start + _BLOCK_BYTES])))
         return hashes[1:]
 
     def for_context(self, model: str, params: Json) -> bytes:
         """It asks for one token, and for nothing to be kept."""
-        own = {"model": model, LENGTHS[self.path]: 1, "kv_transfer_params": params}
-        return self._with(own | {"store": False} if self.path == "/v1/responses" else own)
+        given: Json = {name: value for name, value in self.fields.items() if name not in _ANSWER_FIELDS}
+        given |= {"store": False} if self.path == "/v1/responses" else {}
+        return msgspec.json.encode(given | {"model": model, LENGTHS[self.path]: 1, "kv_transfer_params": params})
 
     def for_generation(self, model: str, params: Json) -> bytes:
-        given = {name: self.fields[name] for name in _ANSWER_FIELDS if name in self.fields}
-        return self._with(given | {"model": model, "kv_transfer_params": params})
-
-    def _with(self, own: Json) -> bytes:
-        return f"{{{','.join(filter(None, (self._common, _members(own))))}}}".encode()
+        return msgspec.json.encode(self.fields | {"model": model, "kv_transfer_params": params})
 
     def _number(self, name: str) -> int:
         """vLLM takes a number in quotes too, and it is vLLM that refuses what is no number."""
         try:
-            return int(float(self.fields.get(name) or 0))
+            return int(float(self.value(name) or 0))
         except (TypeError, ValueError, OverflowError):
             return 0
 
 
-def _members(fields: Json) -> str:
-    return json.dumps(fields, separators=(",", ":"))[1:-1]
+def _decode(data: bytes | msgspec.Raw, kind: Any) -> Any:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (ValueError, RecursionError) as error:
+        raise Failure("invalid_request", f"the body is not a valid JSON object: {error}") from error
