@@ -1,6 +1,7 @@
 """SmolLM2 on vLLM servers, as an operator runs them: with a secret, behind a router, and called by real clients."""
 
 import json
+import os
 import signal
 import uuid
 from types import SimpleNamespace
@@ -19,7 +20,12 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1200), pytest.mark.xdist_gro
 TEXT = "The history of the printing press begins, as most such stories do, with a craftsman who " * 6
 MESSAGES = [{"role": "user", "content": "What is the weather in Paris?"}]
 CITY = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
-TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY | {"additionalProperties": False}}}]
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "weather", "strict": True, "parameters": CITY | {"additionalProperties": False}},
+    }
+]
 PARSERS = ("--enable-auto-tool-choice", "--tool-call-parser", "hermes")
 PARSERS += ("--structured-outputs-config", '{"backend": "xgrammar", "disable_any_whitespace": true}')
 
@@ -43,7 +49,7 @@ def site(tmp_path_factory):
         for server in (context, strict, lenient):
             server.key = "sesame"
             server.await_start()
-        limits = ("--max-output-tokens", 40, "--max-prompt-tokens", 300)
+        limits = ("--max-output-tokens", 64, "--max-prompt-tokens", 300)
         router = servers.front([context], [strict], "--worker-key-file", folder / "key", *limits)
         expected = text_of(strict, None, "reference")
         yield SimpleNamespace(
@@ -137,7 +143,7 @@ def test_each_of_several_prompts_travels_and_other_choices_take_it_from_the_pref
 
 def test_the_routers_limits_hold_and_vllms_own_refusals_come_back_as_written(site):
     client = client_of(site.router)
-    assert chat(client, extra_body={"ignore_eos": True}).usage.completion_tokens == 40
+    assert chat(client, extra_body={"ignore_eos": True}).usage.completion_tokens == 64
     for too_long in (
         lambda: chat(client, messages=[{"role": "user", "content": TEXT * 3}]),
         lambda: respond(client, input=TEXT * 3),
@@ -155,7 +161,9 @@ def test_vllm_router_fronts_a_pair(site):
     port, urls = free_port(), ("--prefill", site.context.url, "--decode", site.strict.url)
     listen = ("--host", "127.0.0.1", "--port", port, "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port())
     program = [CPU_PYTHON.with_name("vllm-router")]
-    service = site.servers.start("--vllm-pd-disaggregation", *urls, *listen, "--api-key", "sesame", program=program)
+    service = site.servers.start(
+        "--vllm-pd-disaggregation", *urls, *listen, program=program, env=os.environ | {"OPENAI_API_KEY": "sesame"}
+    )
     theirs = Http(f"http://127.0.0.1:{port}", "sesame")
     eventually(lambda: port in [address.port for address in service.listening()], 60, pause=0.2)
     before = site.strict.computed_tokens()
