@@ -18,18 +18,19 @@ from disagg.service.router.vllm.wire import Vllm
 from transceiver.address import Address
 
 FLOW = {"source": 0, "destination": 0, "route": "direct", "transport": "shm", "kv_bytes": 100, "state_bytes": 7}
+FLOW["new"] = "field"
 USAGE = {"prompt_tokens": 5, "completion_tokens": 3}
 
 
 class FakeVllm:
     """Each of `script` answers one call: a status and a body, or a stream's pieces, where None breaks it off."""
 
-    def __init__(self, stage, role, engines=1, connector=True):
+    def __init__(self, stage, role, engines=1, connector=True, adapter="adapter"):
         self.role, self.engines, self.connector, self.start = role, engines, connector, uuid.uuid4().hex
         self.calls, self.script, self.running, self.gate = [], [], 0, threading.Event()
         self.gate.set()
         app, listener = web.Application(client_max_size=1 << 26), listen(Address("127.0.0.1", 0))
-        models = [{"id": "theirs", "max_model_len": 1000}, {"id": "adapter", "parent": "theirs"}]
+        models = [{"id": "theirs", "max_model_len": 1000}, {"id": adapter, "parent": "theirs"}]
         app.router.add_get("/{path:health|v1/models}", partial(self._say, {"data": models}))
         app.router.add_post("/tokenize", partial(self._say, {"count": 12}))
         app.router.add_post("/v1/{path:.*}", self._answer)

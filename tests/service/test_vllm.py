@@ -67,7 +67,6 @@ def test_a_request_reaches_both_servers_at_once_as_it_was_written(site):
         (CHAT, (200, b'{ "new" : "field", "usage": {"completion_tokens": 3}}'), 3),
         (CHAT, (422, b'{"error": {"message": "in its own words"}}'), 0),
         (CHAT, [ROLE, WORD[:9], WORD[9:-1], WORD[-1:] + WORD, DONE], 3),
-        (CHAT, [ROLE, event({"error": {"message": "bad schema", "code": 400}}), DONE], 1),
         ("/v1/responses", [CREATED, DELTA, DELTA, COMPLETED], 2),
     ],
 )
@@ -106,6 +105,22 @@ def test_a_failure_before_the_first_token_is_retried_and_never_seen(site, role, 
     assert (site.http.status()["transfers"], site.http.status()["recomputes"]) == (0, 1)
 
 
+@pytest.mark.parametrize(
+    ("events", "outcome"),
+    [([ROLE, event({"error": {"code": 400}})], "invalid_request"), ([ROLE, WORD, FAULT], "worker_error")],
+)
+def test_an_error_in_a_stream_is_passed_on_and_counted(site, events, outcome):
+    site.generation.script.append([*events, DONE])
+    assert site.http.open(CHAT, BODY).read() == b"".join(events) + DONE
+    eventually(lambda: site.http.metric("disagg_requests_total", outcome=outcome) == 1)
+
+
+def test_an_answer_that_the_router_cannot_read_is_an_error_and_no_hang(site, caplog):
+    site.generation.script += [(200, b'{"usage": 5}')] * 3
+    assert site.http.ask(CHAT, BODY, timeout=20)[0] == 500
+    caplog.clear()
+
+
 def test_a_stream_that_breaks_off_ends_with_an_error_between_two_events(site):
     site.generation.script.append([ROLE, WORD, WORD[:20], None])
     with site.http.open(CHAT, BODY) as response:
@@ -126,6 +141,8 @@ def test_a_client_that_leaves_aborts_both_calls(site):
     [
         ({"kv_transfer_params": {"remote_host": "192.0.2.1"}}, 400, "unsupported_parameter"),
         ({"ec_transfer_params": {"host": "192.0.2.1"}}, 400, "unsupported_parameter"),
+        ({"background": True}, 400, "unsupported_parameter"),
+        ({"use_beam_search": True}, 400, "invalid_request"),
         ({"max_completion_tokens": 51}, 400, "invalid_request"),
         ({"max_tokens": "51"}, 400, "invalid_request"),
         ({"n": "5"}, 400, "invalid_request"),
@@ -152,6 +169,12 @@ def test_an_adapter_is_listed_and_keeps_its_name(site):
     assert [model["id"] for model in site.http.ask("/v1/models")[1]["data"]] == ["m", "adapter"]
     site.http.ask(CHAT, BODY | {"model": "adapter"})
     assert site.context.calls[0]["model"] == site.generation.calls[0]["model"] == "adapter"
+
+
+def test_an_adapter_that_only_some_servers_have_goes_to_those(stage):
+    having, lacking = FakeVllm(stage, "generation"), FakeVllm(stage, "generation", adapter="other")
+    http = front(stage, having, lacking)
+    assert {http.ask(CHAT, BODY | {"model": "adapter"})[0] for _ in range(4)} == {200} and not lacking.calls
 
 
 def test_each_engine_of_a_context_server_gets_prompts_and_its_own_address_is_passed_on(stage):

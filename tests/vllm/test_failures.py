@@ -1,5 +1,6 @@
 """Things that go wrong while the router calls both servers at once. No block stays held, and no answer is wrong."""
 
+import math
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -85,7 +86,7 @@ def test_a_preempted_prompt_is_recomputed_with_overlap_and_survives_without(site
 
     with ThreadPoolExecutor(len(prompts)) as pool:
         answers = list(pool.map(ask, prompts))
-    assert preemptions() > preempted
+    assert 0 < preemptions() - preempted <= (2 if overlap else math.inf), "the pool has room for two of the four"
     assert (site.generation.computed_tokens() - computed > len(prompts)) == overlap
     for prompt, found in zip(prompts, answers, strict=True):
         check(site, prompt, found)

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -126,11 +127,15 @@ def test_each_engine_of_a_data_parallel_server_sends_and_receives(open_servers, 
 
 def test_an_adapter_is_part_of_a_caches_identity(open_servers):
     with open_servers("llama") as servers:
-        same, ours, theirs = (models.save_adapter(servers.folder / f"adapter{seed}", seed) for seed in range(3))
+        names = ("same", "used", "unused", "theirs")
+        same, used, unused, theirs = (models.save_adapter(servers.folder / n, seed) for seed, n in enumerate(names))
         flags = ("--dtype", "bfloat16", "--enable-lora", "--max-loras", 2, "--lora-modules", f"same={same}")
-        context, generation = up(servers.serve(*flags, f"other={ours}"), servers.serve(*flags, f"other={theirs}"))
+        context, generation = up(
+            servers.serve(*flags, f"other={used}", f"unused={unused}"),
+            servers.serve(*flags, f"other={theirs}", f"unused={theirs}"),
+        )
         router, prompt, most = servers.front([context], [generation]), prompt_of(40), 0.05
-        assert [model["id"] for model in router.ask("/v1/models")[1]["data"]] == ["m", "other", "same"]
+        assert [model["id"] for model in router.ask("/v1/models")[1]["data"]] == ["m", "other", "same", "unused"]
         agree(context, generation, most, router, model="same")
         assert (
             gap(answer(generation, prompt, fresh(), model="same"), answer(generation, prompt, fresh())) > MARGIN * most
@@ -140,6 +145,11 @@ def test_an_adapter_is_part_of_a_caches_identity(open_servers):
         recomputed = answer(router, prompt, fresh(), model="other")
         assert gap(recomputed, answer(generation, prompt, fresh(), model="other")) < most
         assert not recomputed["kv_transfer_params"]
+        # Its files then say that it is the generation server's adapter, and what it has loaded is not.
+        for name in ("used", "unused"):
+            shutil.copytree(theirs, servers.folder / name, dirs_exist_ok=True)
+        for name in ("other", "unused"):
+            refused(context, generation, "for another prompt, image, adapter", model=name)
 
 
 def look(http, colour, salt, **more):

@@ -29,6 +29,16 @@ def test_other_files_and_another_layout_pair_and_one_changed_value_does_not(tmp_
         assert "weights differs" in other.log()
 
 
+def test_servers_whose_lengths_give_them_other_rope_factors_do_not_pair(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 32, "long_factor": [4.0] * 32}
+    values = {"model_type": "phi3", "hidden_size": 256, "pad_token_id": 0, "original_max_position_embeddings": 512}
+    values["rope_parameters"] = rope | {"original_max_position_embeddings": 512}
+    with Servers(tmp_path, checkpoints.save(MODELS["llama"] | values, tmp_path / "model")) as servers:
+        short, long = [each.await_start() for each in (servers.serve("--max-model-len", 512), servers.serve())]
+        assert post(long, prompt_of(50), "a", kv_transfer_params=short.prefill(prompt_of(50), "a"))[0] == 500
+        assert "max_model_len is beyond short RoPE differs" in long.log()
+
+
 CHOICES = """
 import json, sys
 from pathlib import Path

@@ -22,7 +22,7 @@ from disagg.connectors.vllm.loads import Loads
 from disagg.connectors.vllm.memory import Cache, Mappable
 from disagg.connectors.vllm.offers import Offers
 from disagg.connectors.vllm.orders import News, Orders
-from disagg.connectors.vllm.prompts import params_of
+from disagg.connectors.vllm.prompts import Digests, params_of
 from disagg.connectors.vllm.proof import prove
 from disagg.connectors.vllm.rank import Rank
 from disagg.connectors.vllm.settings import read_settings, unchecked_error
@@ -46,7 +46,7 @@ class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        """A vLLM that asks this would otherwise map its cache in pieces, which the direct route cannot export."""
+        """From 0.34 on, vLLM would otherwise map its cache in pieces, which the direct route cannot export."""
         from vllm.config.kv_transfer import KVCacheAccess
 
         return KVCacheAccess.LEGACY_IPC
@@ -61,11 +61,14 @@ class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
         secrets, parallel = self._settings.secrets, self._vllm_config.parallel_config
+        digests = Digests(self._vllm_config.lora_config)
         if self._sends:
             ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
-            self._offers = Offers(kv_cache_manager, self._specs, ranks, secrets)
+            self._offers = Offers(kv_cache_manager, self._specs, ranks, digests, secrets)
         if self._receives:
-            self._loads = Loads(kv_cache_manager, self._specs, self._vllm_config.max_concurrent_batches, secrets)
+            self._loads = Loads(
+                kv_cache_manager, self._specs, self._vllm_config.max_concurrent_batches, digests, secrets
+            )
 
     def on_new_request(self, request: Any) -> None:
         params = params_of(request)
@@ -81,7 +84,7 @@ class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
         return missing, bool(missing)
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
-        """None, so that vLLM clears a hybrid's new blocks. Their ends may hold a state's bytes, which can be NaN."""
+        """It names none, so vLLM clears a hybrid's new blocks. Their ends may hold a state's bytes, even NaN."""
         return ()
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
@@ -109,6 +112,10 @@ class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         """`MultiConnector` calls this one if another connector takes only one cache group."""
         return self.request_finished_all_groups(request, (block_ids,))
+
+    def has_pending_block_frees(self) -> bool:
+        """Otherwise vLLM would find that a preemption has freed nothing yet, and go on to the next request."""
+        return bool(self._offers and self._offers.frees_soon())
 
     def has_pending_push_work(self) -> bool:
         return bool(self._offers and self._offers.busy)

@@ -18,6 +18,8 @@ from disagg.models.digest import Share, check_older, stamps, weights_digest
 
 _FORMATS = ("auto", "hf", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer", "mistral")
 """The values of `--load-format` with which we know what vLLM has loaded."""
+_MODEL_SETTINGS = ("hf_overrides", "model_impl", "disable_sliding_window")
+_MEDIA_SETTINGS = ("mm_processor_kwargs", "media_io_kwargs", "video_pruning_rate", "video_pruning_method")
 
 
 def identity(config: Any, layers: Sequence[Layer]) -> dict[str, str]:
@@ -25,7 +27,7 @@ def identity(config: Any, layers: Sequence[Layer]) -> dict[str, str]:
     model, load_format = config.model_config, str(config.load_config.load_format)
     local = hub.local_path(model.model)
     folder = local or hub.cached(model.model, model.revision)
-    values = load_config(str(folder)).values | {"overrides": model.hf_overrides or None}
+    values = load_config(model.hf_config_path or str(folder)).values | _settings_that_change_kv(model)
     files = [] if load_format == "dummy" else loaded_files(folder, load_format)
     weights = weights_digest(files, _among_neighbours(files)) if files else "dummy"
     if local:
@@ -34,6 +36,16 @@ def identity(config: Any, layers: Sequence[Layer]) -> dict[str, str]:
     engine = f"vLLM {vllm.__version__.partition('+')[0]} on {config.device_config.device_type}"
     own = {"engine": engine, "weights": weights, "quantization": str(model.quantization)}
     return own | facts(values) | _kv_formats(layers)
+
+
+def _settings_that_change_kv(model: Any) -> dict[str, Any]:
+    found = {name: getattr(model, name) or None for name in _MODEL_SETTINGS}
+    found |= {name: getattr(model.multimodal_config, name, None) or None for name in _MEDIA_SETTINGS}
+    rope = getattr(model.hf_text_config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # vLLM takes the long factors for every token if any could need them.
+        found["max_model_len is beyond short RoPE"] = model.max_model_len > rope["original_max_position_embeddings"]
+    return found
 
 
 def _kv_formats(layers: Sequence[Layer]) -> dict[str, str]:

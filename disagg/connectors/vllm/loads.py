@@ -24,10 +24,12 @@ class _Arrival:
 
 
 class Loads:
-    def __init__(self, manager: Any, specs: Sequence[Any], steps_in_flight: int, secrets: Sequence[Secret]) -> None:
+    def __init__(
+        self, manager: Any, specs: Sequence[Any], steps_in_flight: int, digests: Digests, secrets: Sequence[Secret]
+    ) -> None:
         self._steps_in_flight, self._empty_steps = steps_in_flight, steps_in_flight
         self._manager, self._specs, self._secrets = manager, specs, secrets
-        self._keys, self._digests = tickets.Keys(), Digests()
+        self._keys, self._digests = tickets.Keys(), digests
         self._orders = Orders()
         self._arrivals: dict[str, _Arrival] = {}
         self._pending_keys: set[str] = set()

@@ -34,21 +34,28 @@ class _Prompt:
     offered: bool = False
     sealed: bool = False
 
+    @property
+    def under_way(self) -> bool:
+        return self.offered and not self.sealed
+
 
 @dataclass
 class _Pins:
     ranks: int
     """Those that have not ended the offer."""
     blocks: list[Any] = field(default_factory=list)
+    withdrawn: bool = False
 
 
 class Offers:
-    def __init__(self, manager: Any, specs: Sequence[Any], ranks: int, secrets: Sequence[Secret]) -> None:
+    def __init__(
+        self, manager: Any, specs: Sequence[Any], ranks: int, digests: Digests, secrets: Sequence[Secret]
+    ) -> None:
         self._manager, self._specs = manager, specs
         self._ranks, self._secrets = ranks, secrets
         self._has_states = any(map(is_state, specs))
         self._address = ""
-        self._keys, self._digests = tickets.Keys(), Digests()
+        self._keys, self._digests = tickets.Keys(), digests
         self._prompts: dict[str, _Prompt] = {}
         self._pins: dict[str, _Pins] = {}
         self._abandoned: list[_Prompt] = []
@@ -57,13 +64,21 @@ class Offers:
     def busy(self) -> bool:
         return bool(self._pins or self._abandoned)
 
+    def frees_soon(self) -> bool:
+        """Blocks will come back whatever any receiver does. A sealed offer's may wait for room in the other pool."""
+        withdrawn = any(pins.withdrawn for pins in self._pins.values())
+        preempted = (
+            each.under_way and each.request.status == RequestStatus.PREEMPTED for each in self._prompts.values()
+        )
+        return withdrawn or bool(self._abandoned) or any(preempted)
+
     def add(self, request: Any) -> None:
         params = params_of(request)
         if not params.get("do_remote_decode") or not (tokens := travelling_tokens(request)):
             return
         digest, awaited = self._digests.of(request, tokens), TRANSFER in params
         key, first = self._keys.name(params, digest) if awaited else (uuid.uuid4().hex, True)
-        if not first:
+        if not first or key in self._pins:
             return
         self._prompts[request.request_id] = _Prompt(request, tokens, digest, key, awaited, [0] * len(self._specs))
         if self._has_states:
@@ -80,13 +95,15 @@ class Offers:
         orders.tell_address = not self._address
         for id in scheduled.preempted_req_ids or ():
             # The receiver gives its blocks back too. If it waited, the two pools could wait for each other.
-            if (prompt := self._prompts.get(id)) and prompt.offered and not prompt.sealed:
+            if id in self._prompts and self._prompts[id].under_way:
                 self._abandoned.append(self._prompts.pop(id))
         for id in self._prompts.keys() & scheduled.num_scheduled_tokens.keys():
             self._advance(self._prompts[id], scheduled.num_scheduled_tokens[id], orders)
         for prompt in self._abandoned:
             self._offer(prompt, orders)
-            orders.withdrawals.append(prompt.key)
+            if prompt.key in self._pins:
+                self._pins[prompt.key].withdrawn = True
+                orders.withdrawals.append(prompt.key)
         self._abandoned.clear()
 
     def hear(self, news: News) -> None:

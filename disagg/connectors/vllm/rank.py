@@ -72,6 +72,7 @@ class Rank:
         if self._sender:
             self._offer(self._sender, orders)
         for expect in orders.expects:
+            self._cancel(expect.request)  # The stand-ins for rejected requests have the ids that clients chose.
             self._arrivals[expect.request] = self._expect(expect)
         self._progress, self._idle = orders.progress, orders.idle
 

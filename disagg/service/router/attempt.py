@@ -22,6 +22,8 @@ class Chunk(NamedTuple):
     last: bool
     whole: bool = False
     """It is not streamed, so its time says nothing of the first token's."""
+    failure: str = ""
+    """The cause, if it tells the client that the request has failed."""
 
 
 Output = TypeVar("Output", pb.Token, Chunk)

@@ -25,10 +25,10 @@ class Verbatim(NamedTuple):
 
 
 class Refused(Failure):
-    """A server has found fault with the request, and the client gets its own words."""
+    """A server has refused or failed the request, and the client gets its own words."""
 
-    def __init__(self, answer: Verbatim) -> None:
-        super().__init__("invalid_request", f"a server answers with the status {answer.status}")
+    def __init__(self, answer: Verbatim, cause: str = "invalid_request") -> None:
+        super().__init__(cause, f"a server answers with the status {answer.status}")
         self.answer = answer
 
 

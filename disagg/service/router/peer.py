@@ -82,6 +82,9 @@ class Peer:
                 if failure.cause == "worker_lost" and not self.problem:
                     self._note("a call to it has failed")  # Until its next status.
                 hear(failure)
+            except Exception:
+                log.fault()
+                hear(Failure("internal_error", "the router has a fault; its log says where"))
 
         task = asyncio.create_task(listen())
         task.add_done_callback(self._calls.pop)

@@ -1,7 +1,7 @@
 """vLLM's answers, as far as the router must read them: their start, their end, their length and any failure."""
 
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import suppress
 
 import aiohttp
@@ -16,6 +16,7 @@ _LAST_EVENTS = (b"data: [DONE]", b"event: response.completed", b"event: response
 _PREAMBLE = ("response.created", "response.in_progress")
 # Quotes and line ends in an answer's own text are escaped, so it cannot look like these.
 _TOKEN_SIGNS = (b'"choices":[{', b".delta\n")
+_ERROR_SIGN = b'"error"'
 
 
 def parsed(data: bytes) -> Json:
@@ -60,7 +61,9 @@ async def chunks(response: aiohttp.ClientResponse, cause: str) -> AsyncGenerator
         del pending[: len(events)]
         if last := events[:end].rpartition(_END_OF_EVENT)[2].startswith(_LAST_EVENTS):
             events += pending + await response.content.read()
-        yield Chunk(events, sum(map(events.count, _TOKEN_SIGNS)), last)
+        errors = filter(None, map(_error, _events(events))) if _ERROR_SIGN in events else ()
+        failure = next(("invalid_request" if error.get("code") == 400 else "worker_error" for error in errors), "")
+        yield Chunk(events, sum(map(events.count, _TOKEN_SIGNS)), last, failure=failure)
         if last:
             return
     if not begun:
@@ -68,17 +71,21 @@ async def chunks(response: aiohttp.ClientResponse, cause: str) -> AsyncGenerator
     yield Chunk(bytes(pending), 0, True)
 
 
+def _events(data: bytes) -> Iterator[Json]:
+    return (parsed(line.removeprefix(b"data:")) for line in data.splitlines() if line.startswith(b"data:"))
+
+
+def _error(event: Json) -> Json | None:
+    error = event if event.get("type") == "error" else event.get("error") or (event.get("response") or {}).get("error")
+    return error if isinstance(error, dict) else None
+
+
 def _has_begun(events: bytes, cause: str) -> bool:
-    for line in events.splitlines():
-        if line.startswith(b"data:"):
-            event = parsed(line.removeprefix(b"data:"))
-            error = event.get("error") or (event.get("response") or {}).get("error")
-            if error or event.get("type") == "error":
-                if isinstance(error, dict) and error.get("code") == 400:
-                    return True
-                raise _said(cause, {"error": error or event})
-            if not _is_preamble(event):
-                return True
+    for event in _events(events):
+        if (error := _error(event)) and error.get("code") != 400:
+            raise _said(cause, {"error": error})
+        if not _is_preamble(event):
+            return True
     return False
 
 

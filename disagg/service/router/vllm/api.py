@@ -1,7 +1,7 @@
 """vLLM's own API, behind the router's limits."""
 
 from collections.abc import Iterator
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import msgspec
 
 from disagg.service.errors import Failure
 from disagg.service.router.api import Asked, Dispatcher, Limits, unknown_model
-from disagg.service.router.exchange import Exchange, Outcome, Verbatim
+from disagg.service.router.exchange import Exchange, Outcome, Refused, Verbatim
 from disagg.service.router.fleet import Fleet
 from disagg.service.router.replies import Json
 from disagg.service.router.vllm import answers
@@ -40,25 +40,35 @@ class VllmApi:
         if limit := self._limits.max_prompt_tokens:
             await self._check_prompts(body, limit)
         headers = exchange.headers(_PASSED_HEADERS) | {"X-Request-Id": exchange.id.partition("-")[2]}
-        async with aclosing(
-            dispatch(Relay(body, adapter, headers, self._limits.max_output_tokens)).outputs()
-        ) as chunks:
-            while not (chunk := await anext(chunks)).last:
-                await exchange.write(chunk.data)
-        return Verbatim(chunk.data) if chunk.whole else Verbatim(chunk.data, content_type="text/event-stream")
+        relay, failure = Relay(body, adapter, headers, self._limits.max_output_tokens), ""
+        async with aclosing(dispatch(relay).outputs()) as chunks:
+            async for chunk in chunks:
+                failure = failure or chunk.failure
+                if not chunk.last:
+                    await exchange.write(chunk.data)
+        end = Verbatim(chunk.data) if chunk.whole else Verbatim(chunk.data, content_type="text/event-stream")
+        if failure:
+            raise Refused(end, failure)
+        return end
 
     async def _check_prompts(self, body: Body, limit: int) -> None:
+        if "prompt_embeds" in body.fields:
+            raise Failure(
+                "unsupported_parameter", "the router cannot count 'prompt_embeds' for its limit", "prompt_embeds"
+            )
         for prompt in _to_count(body):
             if (tokens := prompt if isinstance(prompt, int) else await self._count(prompt)) > limit:
                 raise Failure("too_long", f"a prompt of {tokens} tokens is over the limit of {limit}", "prompt")
 
     async def _count(self, prompt: Json) -> int:
-        """0 if no server can."""
-        for server in map(wire_of, sorted(self._fleet.usable("generation"), key=lambda peer: peer.load)):
-            with suppress(Failure):
-                async with server.post("/tokenize", msgspec.json.encode(prompt | {"model": server.model}), {}) as reply:
-                    return answers.parsed(await reply.read()).get("count", 0)
-        return 0
+        peer = min(self._fleet.usable("generation"), key=lambda peer: peer.load, default=None)
+        if not peer:
+            raise Failure("no_worker", "no generation worker is ready; try again later")
+        server = wire_of(peer)
+        async with server.post("/tokenize", msgspec.json.encode(prompt | {"model": server.model}), {}) as reply:
+            if reply.status != 200:
+                raise await answers.failure(reply, "worker_error")
+            return (await reply.json())["count"]
 
 
 def _to_count(body: Body) -> Iterator[Json | int]:

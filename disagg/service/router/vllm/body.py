@@ -16,7 +16,7 @@ LENGTHS = {
 }
 """Each path, and its field for the length of the answer."""
 _LENGTH_FIELDS = ("min_tokens", *LENGTHS.values())
-_ANSWER_FIELDS = ("n", "stream", "stream_options", "store", "background", *_LENGTH_FIELDS)
+_ANSWER_FIELDS = ("n", "stream", "stream_options", "store", *_LENGTH_FIELDS)
 """None of these changes the prompt, so the context server is not given them."""
 _ADDRESSES = ("kv_transfer_params", "ec_transfer_params")
 _PROMPT_FIELDS = ("model", "cache_salt", "tools", "instructions", "messages", "input", "prompt")
@@ -31,6 +31,10 @@ class Body:
         self.fields: dict[str, msgspec.Raw] = _decode(data.removeprefix(codecs.BOM_UTF8), dict[str, msgspec.Raw])
         for name in filter(self.value, _ADDRESSES):
             raise Failure("unsupported_parameter", f"{name!r} is the router's to set; leave it out", name)
+        if self.value("background"):
+            raise Failure(
+                "unsupported_parameter", "the router cannot fetch a 'background' answer; leave it out", "background"
+            )
         prompt = self.fields.get("prompt", _NULL)
         several = _SEVERAL_PROMPTS.match(memoryview(prompt))
         self.prompts: list[msgspec.Raw] = _decode(prompt, list[msgspec.Raw]) if several else [prompt]
@@ -42,6 +46,9 @@ class Body:
     def check_length(self, most: int) -> None:
         for name in (name for name in _LENGTH_FIELDS if self._number(name) > most):
             raise Failure("invalid_request", f"{name} is over the limit of {most}", name)
+        # vLLM tells the connector nothing of a beam search, so only the request itself can bound one.
+        if self.value("use_beam_search") and not any(map(self._number, LENGTHS.values())):
+            raise Failure("invalid_request", f"a beam search needs {LENGTHS[self.path]}", "use_beam_search")
 
     def hashes(self) -> list[int]:
         """As `prefix_hashes`, but of text, since only the servers know the tokens."""

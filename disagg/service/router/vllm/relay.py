@@ -6,11 +6,14 @@ from collections.abc import AsyncGenerator, Mapping
 from contextlib import ExitStack, aclosing
 from typing import Any
 
+from google.protobuf import json_format
+
 from disagg.connectors.params import MAX_TOKENS, PROMPTS, TRANSFER
 from disagg.service.errors import Failure
 from disagg.service.router.attempt import Attempt, Chunk, Events
 from disagg.service.router.exchange import Refused
 from disagg.service.router.fleet import Need
+from disagg.service.router.replies import Json
 from disagg.service.router.vllm import answers
 from disagg.service.router.vllm.body import Body
 from disagg.service.router.vllm.wire import Vllm, wire_of
@@ -29,6 +32,8 @@ class Relay:
 
     async def run(self, attempt: Attempt) -> AsyncGenerator[Chunk, None]:
         generation, prefill, self._offered = wire_of(attempt.generation), None, False
+        if self._adapter and self._adapter not in generation.adapters:
+            raise Failure("rejected", "it lacks that adapter")
         params: dict[str, Any] = {MAX_TOKENS: self._most_tokens}
         with ExitStack() as engines:
             if attempt.context:
@@ -69,7 +74,7 @@ class Relay:
                 answer = answers.parsed(data)
                 self.prompt_tokens, cached, tokens = answers.usage(answer)
                 flows = (answer.get("kv_transfer_params") or {}).get("flows")
-                yield pb.Event(committed={"flows": flows}) if loads else pb.Event(prefilled={"cached_tokens": cached})
+                yield _committed(flows) if loads else pb.Event(prefilled={"cached_tokens": cached})
                 yield Chunk(data, tokens, last=True, whole=True)
                 return
             async with aclosing(answers.chunks(response, cause)) as chunks:
@@ -78,6 +83,11 @@ class Relay:
                         loads = False
                         yield pb.Event(committed={})
                     yield chunk
+
+
+def _committed(flows: list[Json] | None) -> pb.Event:
+    """A connector of a later release may say more of a flow."""
+    return json_format.ParseDict({"committed": {"flows": flows}}, pb.Event(), ignore_unknown_fields=True)
 
 
 async def probe(attempt: Attempt) -> None:
