@@ -3,6 +3,7 @@
 import random
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from tests.vllm.models import WORDS
 from tests.vllm.servers import answer
@@ -69,11 +70,15 @@ def agree(context, generation, most, router=None, **more):
 
 
 def spoiling_shows(context, generation, names, most):
-    """The generation server has the `Spoiled` connector."""
-    gaps, prompts = {}, [prompt_of(tokens, tokens) for tokens in (4, 5, 6, 8, 12, 20)]
-    references = [answer(generation, prompt, fresh()) for prompt in prompts]
-    for name in names:
-        found = [in_turn(context, generation, prompt, request_id=f"spoil-{name}-{fresh()}") for prompt in prompts]
-        gaps[name] = round(max(map(gap, found, references)), 3)
+    """The largest gap of sixteen short prompts, as in `agree`. The generation server has the `Spoiled` connector."""
+    gaps, prompts = {}, [prompt_of(3 + seed % 4, seed) for seed in range(16)]
+
+    def spoiled(name, prompt):
+        return in_turn(context, generation, prompt, request_id=f"spoil-{name}-{fresh()}")
+
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        references = list(pool.map(lambda prompt: answer(generation, prompt, fresh()), prompts))
+        for name in names:
+            gaps[name] = round(max(map(gap, pool.map(partial(spoiled, name), prompts), references)), 3)
     print("spoiled", gaps)
     assert min(gaps.values()) > MARGIN * most, gaps

@@ -20,7 +20,6 @@ TRITON = ("--attention-backend", "TRITON_ATTN")
 CHUNKS = ("--max-num-batched-tokens", 256)
 SPOILED = altered("Spoiled")
 FP8_TOLERANCE = 0.1
-"""One server attends to its own prompt's K and V before they are rounded, in some back ends."""
 
 
 def up(*started):

@@ -107,13 +107,13 @@ async def time_pair(pair):
             pair.say(f"between tokens {median:.2f} ms, p99 {p99:.2f} ms, of {len(gaps)}")
 
 
-def run_wave(cases, device, folder):
+def run_wave(cases, device, saved):
     """Says whether every pair has been timed."""
     pairs, failed = [], False
     with ExitStack() as stack, ThreadPoolExecutor(64) as pool:
         for name, case in cases.items():
-            (folder / name).mkdir(parents=True)
-            cluster = stack.enter_context(Servers(folder / name, case.save(folder / name / "model", device), device))
+            model = saved[name].result()
+            cluster = stack.enter_context(Servers(model.parent, model, device))
             pairs += start(name, case, cluster)
         lengths = {server: pair.case.lengths for pair in pairs for server in (pair.context, pair.generation)}
         started = {server: pool.submit(warm, server, each) for server, each in lengths.items()}
@@ -136,8 +136,9 @@ def main(device, *names):
     cases = {name: CASES[device][name] for name in names or CASES[device]}
     print(torch.cuda.get_device_name() if device == "cuda" else "CPU", flush=True)
     waves = [{name: case for name, case in cases.items() if case.tcp == tcp} for tcp in (False, True)]
-    with tempfile.TemporaryDirectory(prefix="bench-vllm-") as folder:
-        return all([run_wave(wave, device, Path(folder)) for wave in waves])
+    with tempfile.TemporaryDirectory(prefix="bench-vllm-") as folder, ThreadPoolExecutor(1) as saving:
+        saved = {name: saving.submit(case.save, Path(folder, name, "model"), device) for name, case in cases.items()}
+        return all([run_wave(wave, device, saved) for wave in waves])
 
 
 if __name__ == "__main__":
