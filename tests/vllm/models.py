@@ -35,11 +35,12 @@ MODELS = {
     "windows": LLAMA | {"model_type": "gemma3_text", "sliding_window": 48, "query_pre_attn_scalar": 64}
     | {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"], "tie_word_embeddings": False},
     "mla": LATENT | {"model_type": "deepseek_v3", "num_hidden_layers": 2, "first_k_dense_replace": 2},
-    "kda": LATENT | {"model_type": "kimi_linear", "num_hidden_layers": 4, "linear_num_heads": 4, "qk_nope_head_dim": 128}
-    | {"layer_types": ["linear_attention", "full_attention"] * 2, "mlp_layer_types": ["dense"] * 4},
+    "kda": LATENT | {"model_type": "kimi_linear", "num_hidden_layers": 4, "linear_num_heads": 4}
+    | {"layer_types": ["linear_attention", "full_attention"] * 2, "mlp_layer_types": ["dense"] * 4}
+    | {"qk_nope_head_dim": 128},
 }  # fmt: skip
-# The CPU back end runs GatedDeltaNet only in bf16, for which heads of 80 are packed alike on every x86 processor. It does not
-# start with Nemotron-H's experts.
+# The CPU back end runs GatedDeltaNet only in bf16, for which heads of 80 are packed alike on every x86 processor. It
+# does not start with Nemotron-H's experts.
 ON_THE_CPU = {
     "qwen3-next": {"head_dim": 80, "partial_rotary_factor": 0.4},
     "nemotron": {"hybrid_override_pattern": "M*-MM*M"},

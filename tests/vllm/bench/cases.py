@@ -81,7 +81,7 @@ CASES = {
             "2400M",
             ((DISAGG, DEFAULTS), (DISAGG, LARGE), (PULL, LARGE), (PUSH, LARGE)),
         ),
-        "nemotron-3-nano": Case(NANO | {"hybrid_override_pattern": "MMMM*" * 5 + "MMM*"}, "600M"),
+        "nemotron-3-nano": Case(NANO | {"hybrid_override_pattern": "MMMM*" * 5 + "MMM*"}, "900M"),
         "qwen3-next-80b": Case(
             MODELS["qwen3-next"] | SMALL | QWEN | {"model_type": "qwen3_next", "num_hidden_layers": 48}, "900M"
         ),

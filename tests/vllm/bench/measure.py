@@ -43,11 +43,11 @@ async def use_the_pools(client, way, longest):
     rng = random.Random(0)
 
     async def one_after_another(seed):
-        for index in range(4):
+        for index in range(8):
             prompt = prompt_of(rng.randrange(20, longest // 5), 1000 + 10 * seed + index)
             await client.first_token(way, prompt, rng.randrange(2, 24))
 
-    await asyncio.gather(*map(one_after_another, range(8)))
+    await asyncio.gather(*map(one_after_another, range(4)))
 
 
 async def first_tokens(client, ways, tokens, count):
