@@ -24,8 +24,9 @@ START_SECONDS = 180
 
 
 # The kernel gives out no port below 32768, so nothing takes one of these before its server has started. Each of
-# pytest's processes has a thousand of its own.
-_FIRST_PORT = 10000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 12)
+# pytest's parallel processes has a thousand of its own, and so has a benchmark that runs beside them.
+_WORKER = os.environ.get("PYTEST_XDIST_WORKER")
+_FIRST_PORT = 10000 + 1000 * (int(_WORKER.removeprefix("gw")) % 12 if _WORKER else 12)
 _PORTS = itertools.cycle(random.sample(range(_FIRST_PORT, _FIRST_PORT + 1000), 1000))
 
 

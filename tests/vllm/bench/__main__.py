@@ -10,7 +10,7 @@ import statistics
 import sys
 import tempfile
 import traceback
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +24,8 @@ from tests.vllm.bench.calls import Client
 from tests.vllm.bench.cases import CASES, DISAGG, TCP, Case, Method, Tuning
 from tests.vllm.checks import prompt_of
 from tests.vllm.servers import Server, Servers, answer, role
+
+STRAGGLER_SECONDS = 45
 
 
 @dataclass
@@ -64,6 +66,16 @@ def warm(server, lengths):
     for tokens in lengths:
         answer(server, prompt_of(tokens), "warm")
     server.signal(signal.SIGSTOP)
+
+
+def await_all_but_the_stuck(started):
+    """A server can hang at its start. It then costs only its own pair."""
+    waiting = set(started.values())
+    while waiting:
+        most_are_up = len(waiting) <= len(started) / 4
+        done, waiting = wait(waiting, STRAGGLER_SECONDS if most_are_up else None, FIRST_COMPLETED)
+        for server in (server for server, future in started.items() if not done and future in waiting):
+            server.signal(signal.SIGKILL)
 
 
 @asynccontextmanager
@@ -117,7 +129,7 @@ def run_wave(cases, device, saved):
             pairs += start(name, case, cluster)
         lengths = {server: pair.case.lengths for pair in pairs for server in (pair.context, pair.generation)}
         started = {server: pool.submit(warm, server, each) for server, each in lengths.items()}
-        wait(started.values())
+        await_all_but_the_stuck(started)
         for pair in pairs:
             try:
                 for server in (pair.context, pair.generation):
