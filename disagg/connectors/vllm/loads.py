@@ -80,10 +80,8 @@ class Loads:
             arrival.loading, ids = True, []
             for spec, blocks in zip(self._specs, groups, strict=True):
                 ids.append([block.block_id for block in holding(spec, blocks, arrival.tokens)])
-                early = blocks[
-                    arrival.have // spec.block_size : -(-first_token(spec, arrival.tokens) // spec.block_size)
-                ]
-                self._unfilled += [(id, block) for block in early if not block.is_null]
+                kept, whole = arrival.have // spec.block_size, -(-first_token(spec, arrival.tokens) // spec.block_size)
+                self._unfilled += [(id, block) for block in blocks[kept:whole] if not block.is_null]
             self._orders.loads.append(Load(id, arrival.have, ids))
         elif arrival.loading:
             self._pending_keys.discard(arrival.key)
