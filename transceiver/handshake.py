@@ -36,13 +36,14 @@ def check_dtypes(sent: CacheSpec, receiver: CacheSpec, lossy: Collection[str]) -
 
 def _remedy(old: str, new: str, lossy: Collection[str]) -> str | None:
     """None if the one dtype may become the other."""
-    if old == new or (name := f"{old}->{new}") in lossy:
+    name = f"{old}->{new}"
+    if old == new or name in lossy:
         return None
     if old not in DTYPES or new not in DTYPES:
         return "make them equal"
-    return (
-        None if DTYPES[old].within(DTYPES[new]) else f"make them equal, or accept the rounding with lossy=({name!r},)"
-    )
+    if DTYPES[old].within(DTYPES[new]):
+        return None
+    return f"make them equal, or accept the rounding with lossy=({name!r},)"
 
 
 def _shared(spec: CacheSpec, other: CacheSpec) -> CacheSpec:

@@ -115,10 +115,8 @@ def _draft(config: Any, module: Any, spec: Any, tile: int) -> Group:
     if is_state(spec) or drafter.draft_tensor_parallel_size not in (None, get_tp_group().world_size):
         raise unchecked_error("a drafter with recurrent layers, or with a TP of its own")
     group = _attention(config, drafter.draft_model_config, module, spec, tile)
-    layers, shapes = (
-        drafter.draft_model_config.get_total_num_hidden_layers(),
-        [(c.units, *c.shape) for c in group.components],
-    )
+    layers = drafter.draft_model_config.get_total_num_hidden_layers()
+    shapes = [(part.units, *part.shape) for part in group.components]
     return replace(group, name=f"{drafter.method} {group.name} {layers} {group.heads} {shapes}", optional=True)
 
 

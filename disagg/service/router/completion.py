@@ -57,7 +57,7 @@ def prepare(request: Request, language: Language, limits: Limits) -> list[Choice
     stops = language.stop_tokens(request.stop) + (language.end_of_turn if chat and not request.ignore_eos else [])
     sampling = {"temperature": request.temperature, "top_p": request.top_p, "top_k": max(request.top_k, 0)}
     for prompt in _prompts(request, language, limit):
-        need = Need(prefix_hashes(prompt, request.cache_salt), len(prompt), request.max_tokens or 1)
+        need = Need(prefix_hashes(tuple(prompt), request.cache_salt), len(prompt), request.max_tokens or 1)
         _check(prompt, need.max_tokens, language, limit)
         prefill = pb.PrefillRequest(prompt=prompt, salt=request.cache_salt, sampling=sampling)
         prefill.sampling.top_logprobs = request.top or 0

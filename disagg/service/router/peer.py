@@ -21,12 +21,18 @@ _BLOCK_TOKENS, _REMEMBERED_BLOCKS = 16, 1 << 16
 Event = TypeVar("Event")
 
 
-def prefix_hashes(prompt: Sequence[int], salt: str) -> list[int]:
-    """One for each whole block. They only steer: a worker compares the tokens themselves."""
+def prefix_hashes(prompt: tuple[int, ...] | bytes, salt: str = "", block: int = _BLOCK_TOKENS) -> list[int]:
+    """One for each whole block of tokens or of text. They only steer: a worker compares the tokens themselves."""
     hashes = [hash(salt)]
-    for start in range(0, len(prompt) - _BLOCK_TOKENS + 1, _BLOCK_TOKENS):
-        hashes.append(hash((hashes[-1], *prompt[start : start + _BLOCK_TOKENS])))
+    for start in range(0, len(prompt) - block + 1, block):
+        hashes.append(hash((hashes[-1], prompt[start : start + block])))
     return hashes[1:]
+
+
+def own_fault() -> Failure:
+    """Logs the exception that is being handled, and gives what a client is told of it."""
+    log.fault()
+    return Failure("internal_error", "the router has a fault; its log says where")
 
 
 class Peer:
@@ -83,8 +89,7 @@ class Peer:
                     self._note("a call to it has failed")  # Until its next status.
                 hear(failure)
             except Exception:
-                log.fault()
-                hear(Failure("internal_error", "the router has a fault; its log says where"))
+                hear(own_fault())
 
         task = asyncio.create_task(listen())
         task.add_done_callback(self._calls.pop)

@@ -21,6 +21,7 @@ from disagg.service.router.dispatch import Dispatch, Job
 from disagg.service.router.exchange import Exchange, Outcome, refusal
 from disagg.service.router.fleet import Fleet
 from disagg.service.router.metrics import Metrics
+from disagg.service.router.peer import own_fault
 from disagg.service.router.requests import MAX_CHOICES
 from disagg.service.router.status import status
 from transceiver.address import Address
@@ -131,8 +132,7 @@ class Router:
             except Failure as failure:
                 outcome = failure
             except Exception:
-                log.fault()
-                outcome = Failure("internal_error", "the router has a fault; its log says where")
+                outcome = own_fault()
             # A client may hang up as soon as it has the last byte, and that is no failure.
             cause = outcome.cause if isinstance(outcome, Failure) else "ok"
             async with self._until_drained():

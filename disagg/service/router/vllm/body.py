@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from disagg.service.errors import Failure
+from disagg.service.router.peer import prefix_hashes
 from disagg.service.router.replies import Json
 
 LENGTHS = {
@@ -51,12 +52,9 @@ class Body:
             raise Failure("invalid_request", f"a beam search needs {LENGTHS[self.path]}", "use_beam_search")
 
     def hashes(self) -> list[int]:
-        """As `prefix_hashes`, but of text, since only the servers know the tokens."""
+        """Of the prompt's text, since only the servers know the tokens."""
         text = b"".join(self.fields.get(name, b"") for name in _PROMPT_FIELDS)[: _BLOCK_BYTES * _HASHED_BLOCKS]
-        hashes = [0]
-        for start in range(0, len(text) - _BLOCK_BYTES + 1, _BLOCK_BYTES):
-            hashes.append(hash((hashes[-1], text[start : start + _BLOCK_BYTES])))
-        return hashes[1:]
+        return prefix_hashes(text, block=_BLOCK_BYTES)
 
     def for_context(self, model: str, params: Json) -> bytes:
         """It asks for one token, and for nothing to be kept."""

@@ -4,7 +4,6 @@ import json
 import uuid
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import ExitStack, aclosing
-from typing import Any
 
 from google.protobuf import json_format
 
@@ -34,7 +33,7 @@ class Relay:
         generation, prefill, self._offered = wire_of(attempt.generation), None, False
         if self._adapter and self._adapter not in generation.adapters:
             raise Failure("rejected", "it lacks that adapter")
-        params: dict[str, Any] = {MAX_TOKENS: self._most_tokens}
+        params: Json = {MAX_TOKENS: self._most_tokens}
         with ExitStack() as engines:
             if attempt.context:
                 context, call = wire_of(attempt.context), {TRANSFER: uuid.uuid4().hex, PROMPTS: len(self._body.prompts)}
@@ -49,7 +48,7 @@ class Relay:
                         attempt.committed = None
                     yield chunk
 
-    async def _prefill(self, server: Vllm, engine: int, params: dict[str, Any]) -> Events[Chunk]:
+    async def _prefill(self, server: Vllm, engine: int, params: Json) -> Events[Chunk]:
         body = self._body.for_context(self._adapter or server.model, params)
         async with server.post(self._body.path, body, self._headers, engine) as response:
             if response.status != 200:
@@ -63,7 +62,7 @@ class Relay:
         self.prompt_tokens, cached, _ = answers.usage(answer)
         yield pb.Event(prefilled={"cached_tokens": cached})
 
-    async def _generate(self, server: Vllm, engine: int | None, params: dict[str, Any]) -> Events[Chunk]:
+    async def _generate(self, server: Vllm, engine: int | None, params: Json) -> Events[Chunk]:
         body, loads = self._body.for_generation(self._adapter or server.model, params), TRANSFER in params
         cause = "transfer_error" if loads else "worker_error"
         async with server.post(self._body.path, body, self._headers, engine) as response:
