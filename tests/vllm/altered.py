@@ -10,22 +10,23 @@ class Spoiled(DisaggConnector):
 
     def __init__(self, vllm_config, role, kv_cache_config):
         super().__init__(vllm_config, role, kv_cache_config)
-        self.blocks = {}
+        self.loads = {}
 
-    def start_load_kv(self, forward_context, **options):
-        self.blocks |= {load.request: load.blocks for load in self._get_connector_metadata().loads}
-        super().start_load_kv(forward_context, **options)
+    def handle_preemptions(self, orders):
+        """Every forward pass follows this call."""
+        super().handle_preemptions(orders)
+        for id, (arrival, blocks) in list(self.loads.items()):
+            if arrival.done:
+                self.spoil(arrival.request, self._rank.cache.tables(blocks))
+                del self.loads[id]
+        self.loads |= {load.id: (self._rank._arrivals[load.id], load.blocks) for load in orders.loads}
 
-    def get_transfer_results(self, finished_req_ids):
-        results, cache = super().get_transfer_results(finished_req_ids), self._rank.cache
-        for request in results.finished_recving:
-            tables = cache.tables(self.blocks.pop(request))
-            for layer in cache.layers:
-                views = cache.views[layer.name]
-                halves = dict(zip("kv", views["kv"].chunk(2, -1), strict=True)) if "kv" in views else {}
-                for view in (view for name, view in (views | halves).items() if f"spoil-{name}-" in request):
-                    view[tables[layer.group.name].tolist()] = 0
-        return results
+    def spoil(self, request, tables):
+        for layer in self._rank.cache.layers:
+            views = self._rank.cache.views[layer.name]
+            halves = dict(zip("kv", views["kv"].chunk(2, -1), strict=True)) if "kv" in views else {}
+            for view in (view for name, view in (views | halves).items() if f"spoil-{name}-" in request):
+                view[tables[layer.group.name].tolist()] = 0
 
 
 class SplitBlocks(Spoiled):
@@ -43,9 +44,15 @@ class SplitBlocks(Spoiled):
 
 
 class Watching(DisaggConnector):
-    """It logs how many bytes have landed while the sender still has more to compute."""
+    """It logs how many bytes have landed while the sender still has more to compute, and each use of the short cut."""
 
     landed = 0
+
+    def update_connector_output(self, connector_output):
+        reported = connector_output.finished_recving or set()
+        super().update_connector_output(connector_output)
+        for _ in (connector_output.finished_recving or set()) - reported:
+            print("ahead of the step", flush=True)
 
     def get_transfer_results(self, finished_req_ids):
         for arrival in self._rank._arrivals.values():
@@ -54,6 +61,15 @@ class Watching(DisaggConnector):
                     self.landed = flow.landed
                     print(f"before the seal: {self.landed}", flush=True)
         return super().get_transfer_results(finished_req_ids)
+
+
+class Distant(Watching):
+    """Its rank cannot reach the scheduler's socket, as if it were on another host."""
+
+    def build_connector_meta(self, scheduler_output):
+        orders = super().build_connector_meta(scheduler_output)
+        orders.expects = [expect._replace(inbox=f"{expect.inbox}-elsewhere") for expect in orders.expects]
+        return orders
 
 
 class Rescaled(DisaggConnector):

@@ -17,7 +17,7 @@ from tests.vllm.servers import altered, answer, post, role
 pytestmark = [pytest.mark.vllm, pytest.mark.gpu, pytest.mark.timeout(1500)]
 shared = pytest.mark.xdist_group("failures")
 
-LONG = 1900
+LONG, GENERATIONS = 1900, ("Watching", "Distant")
 # Its pool holds one long prompt and a little more, and it runs several at once in many small chunks.
 TIGHT = ("--block-size", 32, "--num-gpu-blocks-override", 80, "--no-scheduler-reserve-full-isl")
 TIGHT += ("--max-num-batched-tokens", 64, "--long-prefill-token-threshold", 16, "--no-enable-prefix-caching")
@@ -28,7 +28,7 @@ def site(open_servers):
     """The lease is so long that it frees nothing here. The last test kills the servers."""
     with open_servers("llama") as servers:
         context = servers.serve(*TIGHT, connector=role("context"), lease=300)
-        generation, spare = (servers.serve(connector=role("generation", altered("Watching"))) for _ in range(2))
+        generation, spare = (servers.serve(connector=role("generation", altered(name))) for name in GENERATIONS)
         router = servers.front([context.await_start()], [generation.await_start()])
         yield SimpleNamespace(
             servers=servers, context=context, generation=generation, spare=spare.await_start(), router=router
@@ -50,6 +50,18 @@ def test_kv_leaves_while_the_prompt_still_runs(site):
     early = [int(each) for each in re.findall(r"before the seal: (\d+)", site.generation.log())]
     assert len(set(early)) > 3 and max(early) > moved(found, "kv") / 2
     check(site, prompt, found)
+
+
+@shared
+@pytest.mark.parametrize(("name", "short_cut"), [("generation", True), ("spare", False)])
+def test_the_scheduler_hears_of_commits_ahead_of_the_steps_and_does_without_that_too(site, name, short_cut):
+    generation = getattr(site, name)
+    router = site.servers.front([site.context], [generation])
+    for prompt in (prompt_of(40, seed) for seed in range(24)):
+        check(site, prompt, found := answer(router, prompt, fresh()))
+        assert moved(found, "kv")
+    # A step's own notice of a commit can, once in a while, come before its report of the end.
+    assert (generation.log().count("ahead of the step") > 2) == short_cut
 
 
 @shared

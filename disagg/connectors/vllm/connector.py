@@ -60,15 +60,12 @@ class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        secrets, parallel = self._settings.secrets, self._vllm_config.parallel_config
-        digests = Digests(self._vllm_config.lora_config)
+        config, secrets = self._vllm_config, self._settings.secrets
+        digests = Digests(config.lora_config)
         if self._sends:
-            ranks = parallel.tensor_parallel_size * parallel.pipeline_parallel_size
-            self._offers = Offers(kv_cache_manager, self._specs, ranks, digests, secrets)
+            self._offers = Offers(kv_cache_manager, self._specs, config.parallel_config.world_size, digests, secrets)
         if self._receives:
-            self._loads = Loads(
-                kv_cache_manager, self._specs, self._vllm_config.max_concurrent_batches, digests, secrets
-            )
+            self._loads = Loads(config, kv_cache_manager, self._specs, digests, secrets)
 
     def on_new_request(self, request: Any) -> None:
         params = params_of(request)
@@ -98,11 +95,13 @@ class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
         return orders
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if news := connector_output.kv_connector_worker_meta:
-            if self._offers:
-                self._offers.hear(news)
-            if self._loads:
-                self._loads.hear(news)
+        """vLLM reads `finished_recving` after this call, so a commit that has come by the short cut can join it."""
+        news = connector_output.kv_connector_worker_meta or News()
+        if self._offers:
+            self._offers.hear(news)
+        if self._loads:
+            reported = connector_output.finished_recving or set()
+            connector_output.finished_recving = self._loads.hear(news.notices, reported) or None
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, dict[str, Any] | None]:
         """vLLM may free the request's blocks, since an offer has references of its own."""
@@ -160,6 +159,8 @@ class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
     def shutdown(self) -> None:
         if self._rank:
             self._rank.close()
+        if self._loads:
+            self._loads.close()
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request is not scheduled until its whole cache is here."""

@@ -1,37 +1,60 @@
 """The generation server's half in vLLM's scheduler: which requests are loaded, when, and into which blocks."""
 
+import time
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 from disagg.connectors.params import TRANSFER
 from disagg.connectors.vllm import tickets
 from disagg.connectors.vllm.blocks import first_token, holding
-from disagg.connectors.vllm.orders import Expect, Load, News, Orders
+from disagg.connectors.vllm.notices import Inbox, Notice, Stage
+from disagg.connectors.vllm.orders import Expect, Load, Orders
 from disagg.connectors.vllm.prompts import Digests, params_of, travelling_tokens
 from transceiver import Secret
+
+_IDLE_SECONDS = 0.002
+"""An idle engine sleeps between its steps. A short wait in each lets it hear most commits at once."""
+
+
+class _State(Enum):
+    EXPECTED = auto()
+    OFFERED = auto()
+    """Blocks are reserved only then, so that two pools never wait for each other."""
+    LOADING = auto()
+    ENDED = auto()
 
 
 @dataclass
 class _Arrival:
+    request: str
     key: str
     tokens: int
-    offered: bool
-    """Blocks are reserved only then, so that two pools never wait for each other."""
+    state: _State
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
     have: int = 0
-    loading: bool = False
+    committed: set[int] = field(default_factory=set)
+    """The ranks that have said so."""
     flows: list[dict[str, Any]] = field(default_factory=list)
 
 
 class Loads:
     def __init__(
-        self, manager: Any, specs: Sequence[Any], steps_in_flight: int, digests: Digests, secrets: Sequence[Secret]
+        self, config: Any, manager: Any, specs: Sequence[Any], digests: Digests, secrets: Sequence[Secret]
     ) -> None:
-        self._steps_in_flight, self._empty_steps = steps_in_flight, steps_in_flight
+        self._ranks = config.parallel_config.world_size
+        self._steps_in_flight = self._empty_steps = config.max_concurrent_batches
+        self._steps_alone = config.parallel_config.data_parallel_size == 1
+        """Engines that share their experts step together, so one that waited would hold up the others."""
         self._manager, self._specs, self._secrets = manager, specs, secrets
         self._keys, self._digests = tickets.Keys(), digests
+        self._inbox = Inbox()
         self._orders = Orders()
         self._arrivals: dict[str, _Arrival] = {}
+        self._ended_early: set[str] = set()
+        """Requests that have gone on before the ranks' own report of them."""
         self._pending_keys: set[str] = set()
         self._other_choices: dict[str, str] = {}
         self._unfilled: list[tuple[str, Any]] = []
@@ -56,9 +79,10 @@ class Loads:
                 return
             source = ticket._replace(key=key)
             self._pending_keys.add(key)
-        self._arrivals[id] = _Arrival(key, tokens, offered=TRANSFER not in params)
+        arrival = _Arrival(id, key, tokens, _State.EXPECTED if TRANSFER in params else _State.OFFERED)
+        self._arrivals[id] = arrival
         # For a request that it has rejected, vLLM sends and aborts a stand-in. That gives the offer back.
-        self._orders.expects.append(Expect(id, tokens or 1, digest, source))
+        self._orders.expects.append(Expect(arrival.id, id, tokens or 1, digest, source, self._inbox.address))
 
     def missing(self, request: Any, have: int) -> int | None:
         """How many tokens to load, or None if vLLM should ask again."""
@@ -66,10 +90,10 @@ class Loads:
         if self._evict_unfilled() or self._other_choices.get(request.request_id) in self._pending_keys:
             return None
         arrival = self._arrivals.get(request.request_id)
-        if not arrival or arrival.loading or have >= arrival.tokens:
+        if not arrival or arrival.state in (_State.LOADING, _State.ENDED) or have >= arrival.tokens:
             return 0
         arrival.have = have
-        return arrival.tokens - have if arrival.offered else None
+        return arrival.tokens - have if arrival.state is _State.OFFERED else None
 
     def allocated(self, request: Any, groups: Sequence[Sequence[Any]], external_tokens: int) -> None:
         """vLLM calls this for a load, and again once the request runs."""
@@ -77,13 +101,13 @@ class Loads:
         if not (arrival := self._arrivals.get(id)):
             return
         if external_tokens:
-            arrival.loading, ids = True, []
+            arrival.state, ids = _State.LOADING, []
             for spec, blocks in zip(self._specs, groups, strict=True):
                 ids.append([block.block_id for block in holding(spec, blocks, arrival.tokens)])
                 kept, whole = arrival.have // spec.block_size, -(-first_token(spec, arrival.tokens) // spec.block_size)
                 self._unfilled += [(id, block) for block in blocks[kept:whole] if not block.is_null]
-            self._orders.loads.append(Load(id, arrival.have, ids))
-        elif arrival.loading:
+            self._orders.loads.append(Load(arrival.id, arrival.have, ids))
+        elif arrival.state is _State.ENDED:
             self._pending_keys.discard(arrival.key)
         else:
             self._cancel(id)
@@ -93,14 +117,33 @@ class Loads:
         self._evict_unfilled()
         self._empty_steps = 0 if tokens else self._empty_steps + 1
         orders, self._orders = self._orders, Orders()
-        orders.idle = self._empty_steps >= self._steps_in_flight
         return orders
 
-    def hear(self, news: News) -> None:
-        for id in news.answered & self._arrivals.keys():
-            self._arrivals[id].offered = True
-        for id in news.flows.keys() & self._arrivals.keys():
-            self._arrivals[id].flows = news.flows[id]
+    def hear(self, notices: Sequence[Notice], reported: set[str]) -> set[str]:
+        """Takes a step's notices, and the requests whose loads every rank has reported as ended.
+
+        Gives the requests that vLLM is to be told of now. Each is named once, by whichever way its news came first.
+        """
+        ended = reported - self._ended_early
+        self._ended_early -= reported
+        awaited = {each.id: each for each in self._arrivals.values() if each.state is not _State.ENDED}
+        if not awaited:
+            return ended
+        _note(awaited, [*notices, *self._inbox.read()])
+        loading = [each for each in awaited.values() if each.state is _State.LOADING]
+
+        def has_ended(arrival: _Arrival) -> bool:
+            return arrival.request in ended or len(arrival.committed) == self._ranks
+
+        idle = self._steps_alone and self._empty_steps >= self._steps_in_flight and not ended
+        deadline = time.monotonic() + _IDLE_SECONDS
+        while idle and loading and not any(map(has_ended, loading)) and self._inbox.wait(deadline - time.monotonic()):
+            _note(awaited, self._inbox.read())
+        early = {arrival.request for arrival in loading if has_ended(arrival)} - ended
+        for arrival in filter(has_ended, loading):
+            arrival.state = _State.ENDED
+        self._ended_early |= early
+        return ended | early
 
     def finished(self, request: Any) -> dict[str, Any] | None:
         """What to tell the proxy."""
@@ -111,10 +154,13 @@ class Loads:
         flows = self._cancel(id).flows if id in self._arrivals else []
         return {"flows": flows} if params_of(request).get("do_remote_prefill") else None
 
+    def close(self) -> None:
+        self._inbox.close()
+
     def _cancel(self, request: str) -> _Arrival:
         arrival = self._arrivals.pop(request)
         self._pending_keys.discard(arrival.key)
-        self._orders.cancels.append(request)
+        self._orders.cancels.append(arrival.id)
         return arrival
 
     def _evict_unfilled(self) -> bool:
@@ -123,3 +169,16 @@ class Loads:
             self._unfilled = [entry for entry in self._unfilled if entry[1].block_id not in cached]
             self._manager.block_pool.evict_blocks(cached)
         return bool(cached)
+
+
+def _note(arrivals: dict[str, _Arrival], notices: Sequence[Notice]) -> None:
+    """Most notices come twice."""
+    for notice in notices:
+        if not (arrival := arrivals.get(notice.load)):
+            continue
+        if notice.stage is Stage.COMMITTED:
+            arrival.committed.add(notice.rank)
+        if notice.rank == 0:
+            arrival.flows = notice.flows or arrival.flows
+            if arrival.state is _State.EXPECTED:
+                arrival.state = _State.OFFERED

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
 
+from disagg.connectors.vllm.notices import Notice
 from disagg.connectors.vllm.tickets import Ticket
 
 BlockIds = list[list[int]]
@@ -27,16 +28,18 @@ class Progress(NamedTuple):
 
 
 class Expect(NamedTuple):
-    """`source` is a ticket, or why there is none."""
+    """`id` names the load from here on. `source` is a ticket, or why there is none. Its notices go to `inbox`."""
 
+    id: str
     request: str
     tokens: int
     digest: bytes
     source: Ticket | str
+    inbox: str
 
 
 class Load(NamedTuple):
-    request: str
+    id: str
     have: int
     blocks: BlockIds
 
@@ -52,23 +55,21 @@ class Orders(KVConnectorMetadata):
     cancels: list[str] = field(default_factory=list)
     progress: list[Progress] = field(default_factory=list)
     tell_address: bool = False
-    idle: bool = False
-    """The engine has nothing to do but wait for a load."""
 
 
 @dataclass
 class News(KVConnectorWorkerMetadata):
-    """Every rank counts the offers that have ended. The rest comes from rank 0."""
+    """Every rank counts the offers that have ended, and gives notices of its loads. Rank 0 gives the address."""
 
     ended: Counter[str] = field(default_factory=Counter)
     address: str = ""
-    answered: list[str] = field(default_factory=list)
-    """The requests whose offers have come, or never will."""
-    flows: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    notices: list[Notice] = field(default_factory=list)
+    expecting: bool = False
+    """After a step that computes nothing, vLLM calls the scheduler's half only if there is news. This is some."""
 
     def __bool__(self) -> bool:
-        return bool(self.ended or self.address or self.answered or self.flows)
+        return bool(self.ended or self.address or self.notices or self.expecting)
 
     def aggregate(self, other: "News") -> "News":
-        address = self.address or other.address
-        return News(self.ended + other.ended, address, self.answered + other.answered, self.flows | other.flows)
+        address, expecting = self.address or other.address, self.expecting or other.expecting
+        return News(self.ended + other.ended, address, self.notices + other.notices, expecting)
