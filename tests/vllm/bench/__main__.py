@@ -88,19 +88,33 @@ async def client_of(pair):
         router.service.signal_all(signal.SIGKILL)
 
 
-async def time_length(pair, client, tokens):
-    ways, count = pair.method.ways, pair.case.runs
-    prompts = (prompt_of(tokens, index) for index in range(count // 2))
-    seconds = [await measure.transfer_seconds(client, client.first_token(ways[-1], each)) for each in prompts]
+async def time_transfers(pair, client, tokens):
+    count, way = pair.case.runs // 2, pair.method.ways[-1]
+    before = pair.generation.metric("vllm:disagg_moving_seconds_sum")
+    prompts = (prompt_of(tokens, index) for index in range(count))
+    seconds = [await measure.transfer_seconds(client, client.first_token(way, each)) for each in prompts]
+    moving = (pair.generation.metric("vllm:disagg_moving_seconds_sum") - before) / count
+    pair.say(
+        f"{tokens} tokens, transfer {measure.spread(seconds)}" + (f", moving {1e3 * moving:.2f}" if moving else "")
+    )
+
+
+async def time_hand_overs(pair, client, ways, tokens, count, setting):
     runs = await measure.first_tokens(client, ("alone", *ways), tokens, count)
-    alone = statistics.median(end - start for start, end, _ in runs["alone"])
-    pair.say(f"{tokens} tokens, transfer {measure.spread(seconds)}, context server alone {1e3 * alone:.2f} ms")
+    alone = statistics.median(end - start for start, end in runs["alone"])
     for way in ways:
-        extra = measure.spread([end - start - alone for start, end, _ in runs[way]])
-        same = sum(ours[2] == theirs[2] for ours, theirs in zip(runs[way], runs["alone"], strict=True))
-        pair.say(f"{tokens} tokens, {way}, hand-over {extra}, {same} of {count} tokens alike")
-        if way == "router":
-            pair.say(f"in ms: {measure.timeline((pair.context, pair.generation), runs[way])}")
+        extra = measure.spread([end - start - alone for start, end in runs[way]])
+        pair.say(f"{tokens} tokens, {setting}, {way}, hand-over {extra} beyond {1e3 * alone:.2f}")
+    if pair.method is DISAGG:
+        pair.say(f"{ways[0]}, in ms: {measure.timeline((pair.context, pair.generation), runs[ways[0]])}")
+
+
+async def time_beside_answers(pair, client, way, tokens):
+    gaps = await measure.gaps_between_tokens(client, way, tokens)
+    median, p99 = (1e3 * statistics.quantiles(gaps, n=100)[at] for at in (49, 98))
+    pair.say(f"between tokens {median:.2f} ms, p99 {p99:.2f} ms, of {len(gaps)}")
+    async with measure.running_answers(client):
+        await time_hand_overs(pair, client, [way], tokens, pair.case.runs, "beside answers")
 
 
 async def time_pair(pair):
@@ -112,11 +126,11 @@ async def time_pair(pair):
         pair.say(f"first transfer {1e3 * first:.2f} ms" + (f", after a probe of {1e3 * probe:.2f}" if probe else ""))
         await measure.use_the_pools(client, ways[0], longest)
         for tokens in pair.case.lengths:
-            await time_length(pair, client, tokens)
+            await time_transfers(pair, client, tokens)
+            await time_hand_overs(pair, client, ways, tokens, pair.case.runs, "idle")
         if pair.cluster.gpu and not pair.case.tcp:
-            gaps = await measure.gaps_between_tokens(client, ways[0], longest, 0.25)
-            median, p99 = (1e3 * statistics.quantiles(gaps, n=100)[at] for at in (49, 98))
-            pair.say(f"between tokens {median:.2f} ms, p99 {p99:.2f} ms, of {len(gaps)}")
+            await time_beside_answers(pair, client, ways[0], longest)
+        pair.say(f"largest gap from one server {await measure.largest_gap(client, ways[0], longest):.2g}")
 
 
 def run_wave(cases, device, saved):

@@ -17,8 +17,8 @@ class Client:
         self.session, self.generation, self.context, self.router = session, generation, context, router
         self.standing = None
 
-    async def first_token(self, way, prompt, tokens=2):
-        """When the call began, when its first token came, and that token."""
+    async def first_token(self, way, prompt, tokens=2, **more):
+        """When the call began, when its first token came, and that token's choice."""
         id, prompt = uuid.uuid4().hex, json.dumps(prompt)
         if way == "at once" and not self.standing:
             self.standing = await self.standing_ticket()
@@ -30,10 +30,11 @@ class Client:
             prefill = asyncio.create_task(self.prefill(id, prompt, PREFILL | {TRANSFER: id}))
             await asyncio.sleep(0)
         server = {"router": self.router, "alone": self.context}.get(way, self.generation)
-        (arrived, token), *_ = [each async for each in self.stream(server, id, prompt, tokens, params)]
+        more |= {"kv_transfer_params": params} if params else {}
+        (arrived, choice), *_ = [each async for each in self.stream(server, id, prompt, tokens, **more)]
         if prefill:
             await prefill
-        return began, arrived, token
+        return began, arrived, choice
 
     async def standing_ticket(self):
         """NIXL's push connector has only the address to go by too, and pairs two calls by their request id."""
@@ -45,17 +46,14 @@ class Client:
             assert response.status == 200, await response.text()
             return (await response.json())["kv_transfer_params"]
 
-    async def stream(self, server, id, prompt, tokens, params=None):
-        more = {"max_tokens": tokens, "stream": True, "logprobs": 0} | (
-            {"kv_transfer_params": params} if params else {}
-        )
-        async with self.post(server, id, prompt, more) as response:
+    async def stream(self, server, id, prompt, tokens, **more):
+        async with self.post(server, id, prompt, {"max_tokens": tokens, "stream": True} | more) as response:
             assert response.status == 200, await response.text()
             async for line in response.content:
                 if line.startswith(b"data: {"):
                     arrived, event = time.monotonic(), json.loads(line.removeprefix(b"data: "))
                     assert "choices" in event, event
-                    yield arrived, event["choices"][0]["logprobs"]["tokens"][0]
+                    yield arrived, event["choices"][0]
 
     def post(self, server, id, prompt, more):
         fields = {"model": "m", "temperature": 0, "ignore_eos": True, "return_tokens_as_token_ids": True}

@@ -47,7 +47,7 @@ CHUNKS = Tuning("chunks of 2048", context_flags=("--max-num-batched-tokens", 204
 LARGE = Tuning("blocks of 1024", ("--block-size", 1024))
 UNCACHED = Tuning("no prefix cache", ("--no-enable-prefix-caching",))
 TIMED = OURS | {"kv_connector": "Timed", "kv_connector_module_path": "tests.vllm.bench.timed"}
-DISAGG = Method("disagg", TIMED, ("router", "in turn"))
+DISAGG = Method("disagg", TIMED, ("router", "at once", "in turn"))
 PULL = Method("NIXL pull", {"kv_connector": "NixlConnector"}, ("in turn",), NIXL_ENVIRONMENT)
 PUSH = Method("NIXL push", {"kv_connector": "NixlPushConnector"}, ("at once",), NIXL_ENVIRONMENT)
 HOST_PULL = Method("NIXL pull", PULL.connector | {"kv_buffer_device": "cpu"}, PULL.ways, NIXL_ENVIRONMENT)
@@ -60,7 +60,7 @@ class Case:
     pool: str
     pairs: tuple = ALL
     lengths: tuple = (8192, 512)
-    runs: int = 13
+    runs: int = 15
     tcp: bool = False
     """Both connectors are held to TCP. Its servers are large, so they start on their own."""
 
@@ -78,7 +78,7 @@ CASES = {
     "cuda": {
         "llama-8b": Case(
             MODELS["llama"] | SMALL | {"num_hidden_layers": 32, "num_key_value_heads": 8},
-            "2400M",
+            "3000M",
             ((DISAGG, DEFAULTS), (DISAGG, LARGE), (PULL, LARGE), (PUSH, LARGE)),
         ),
         "nemotron-3-nano": Case(NANO | {"hybrid_override_pattern": "MMMM*" * 5 + "MMM*"}, "900M"),

@@ -8,11 +8,12 @@ import statistics
 import time
 import uuid
 from collections import defaultdict
+from contextlib import asynccontextmanager
 from itertools import pairwise
 
-from tests.vllm.checks import prompt_of
+from tests.vllm.checks import gap, prompt_of
 
-STREAMS, ARRIVALS, PAUSE_SECONDS = 4, 12, 0.02
+STREAMS, ARRIVALS, ARRIVAL_SECONDS, PAUSE_SECONDS = 4, 12, 0.25, 0.02
 TRANSFER_SECONDS = "vllm:(?:disagg_transfer|nixl_xfer_time)_seconds"
 
 
@@ -51,44 +52,60 @@ async def use_the_pools(client, way, longest):
 
 
 async def first_tokens(client, ways, tokens, count):
-    """For each way, in turns: each run's start, its first token's arrival, and that token."""
+    """For each way, in turns: each run's start, and its first token's arrival."""
     runs, computed = defaultdict(list), client.generation.computed_tokens()
     for index in range(count + 1):
         for way in ways:
             await asyncio.sleep(PAUSE_SECONDS)
-            runs[way].append(await client.first_token(way, prompt_of(tokens, index)))
+            runs[way].append((await client.first_token(way, prompt_of(tokens, index)))[:2])
     computed = client.generation.computed_tokens() - computed
     assert computed <= len(ways) * (count + 1), f"the generation server has computed {computed} tokens"
     return {way: each[1:] for way, each in runs.items()}
 
 
-async def gaps_between_tokens(client, way, tokens, interval):
-    """Of answers that run on the generation server while caches arrive at a steady rate."""
-    times, prompts = defaultdict(list), [prompt_of(tokens, f"arrival {index}") for index in range(ARRIVALS)]
+async def largest_gap(client, way, tokens):
+    """In the first token's log-probabilities, from the context server's own. No timed request asks for them."""
+
+    async def ask(way, prompt):
+        return {"choices": [(await client.first_token(way, prompt, 1, logprobs=20))[2]]}
+
+    prompts = [prompt_of(tokens, index) for index in range(3)]
+    return max([gap(await ask(way, prompt), await ask("alone", prompt)) for prompt in prompts])
+
+
+@asynccontextmanager
+async def running_answers(client):
+    """On the generation server. Gives the times of each one's tokens."""
+    times = defaultdict(list)
 
     async def follow(index):
-        async for arrived, _ in client.stream(
-            client.generation, uuid.uuid4().hex, json.dumps(prompt_of(20, index)), 8000
-        ):
+        prompt = json.dumps(prompt_of(20, index))
+        async for arrived, _ in client.stream(client.generation, uuid.uuid4().hex, prompt, 8000):
             times[index].append(arrived)
 
     streams = [asyncio.create_task(follow(index)) for index in range(STREAMS)]
     while len(times) < STREAMS and not any(each.done() for each in streams):
-        await asyncio.sleep(0.1)
-    began = time.monotonic()
-    for index, prompt in enumerate(prompts, 1):
-        await client.first_token(way, prompt)
-        await asyncio.sleep(began + index * interval - time.monotonic())
-    for each in streams:
-        each.cancel()
-    return [later - earlier for each in times.values() for earlier, later in pairwise(each) if earlier > began]
+        await asyncio.sleep(0.05)
+    yield times.values()
+    assert all([each.cancel() for each in streams]), "an answer has ended before the measurement"
+
+
+async def gaps_between_tokens(client, way, tokens):
+    """Of answers that run while caches arrive at a steady rate."""
+    prompts = [prompt_of(tokens, f"arrival {index}") for index in range(ARRIVALS)]
+    async with running_answers(client) as answers:
+        began = time.monotonic()
+        for index, prompt in enumerate(prompts, 1):
+            await client.first_token(way, prompt)
+            await asyncio.sleep(began + index * ARRIVAL_SECONDS - time.monotonic())
+    return [later - earlier for times in answers for earlier, later in pairwise(times) if earlier > began]
 
 
 def timeline(servers, runs):
     """The median time of each step that `Timed` logs, from the start of a call."""
     noted = [(float(at), step) for each in servers for at, step in re.findall(r"TIMED (\S+) (.*)", each.log())]
-    steps = defaultdict(list, {"the client has its token": [arrived - began for began, arrived, _ in runs]})
-    for began, arrived, _ in runs:
+    steps = defaultdict(list, {"the client has its token": [arrived - began for began, arrived in runs]})
+    for began, arrived in runs:
         for at, step in noted:
             if began < at < arrived:
                 steps[step].append(at - began)
