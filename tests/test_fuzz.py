@@ -17,8 +17,8 @@ from disagg.geometry.families import describe
 from tests.caches import hybrid
 from transceiver import Layout, TransceiverError
 from transceiver import messages as m
-from transceiver.copy.jobs import Mark
 from transceiver.lease import Lease
+from transceiver.mark import Mark
 from transceiver.placement import Region, View
 from transceiver.plan import plan
 from transceiver.sharing import Handle, HostHandle

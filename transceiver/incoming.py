@@ -9,9 +9,10 @@ from threading import RLock
 from typing import NamedTuple, Protocol
 
 from transceiver import messages as m
-from transceiver.copy.jobs import Copy, Mark, Span
+from transceiver.copy.jobs import Copy, Span
 from transceiver.copy.lane import Lane
 from transceiver.errors import PeerLost, ProtocolError, SetupError, TransferError, integer
+from transceiver.mark import Mark
 from transceiver.placement import GivenTables, Tables
 from transceiver.reservation import Reservation
 from transceiver.routes.inflow import Inflow, Route
@@ -121,7 +122,7 @@ class Incoming(Transfer):
                 # Once every byte is here and vouched for, the sender's blocks no longer matter.
                 if not self._landed:
                     self.fail(message.failure.error())
-            case m.Ready() if not Mark().within(message.mark) or message.mark.tokens > self.tokens:
+            case m.Ready() if not message.mark.fits(self.tokens):
                 self.fail(self._wrong_length(getattr(message, "tokens", message.mark.tokens)))
             case m.Offer() if not flow:
                 self._accept(source, message)

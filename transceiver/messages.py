@@ -6,13 +6,13 @@ from transceiver import errors
 from transceiver.cache import CacheSpec
 from transceiver.carrier import ReceivingEnd
 from transceiver.codec import Codec
-from transceiver.copy.jobs import Mark
 from transceiver.layout import Layout
 from transceiver.lease import Lease
+from transceiver.mark import Mark
 from transceiver.placement import Region
 from transceiver.sharing import Handle
 
-VERSION = 4
+VERSION = 5
 MAX_MESSAGE_BYTES, MAX_MESSAGE_ITEMS = 16 << 20, 1 << 19
 MAX_KEY_LENGTH, MAX_ID_BYTES, MAX_REASON_LENGTH = 256, 16, 2000
 MAX_NOTE_BYTES = 1 << 20

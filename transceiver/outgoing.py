@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import repeat
 from threading import RLock
 
-from transceiver.copy.jobs import Mark
 from transceiver.errors import Cancelled, LeaseLost, SetupError, TransferError, integer
 from transceiver.lease import Lease
+from transceiver.mark import Mark
 from transceiver.messages import MAX_NOTE_BYTES, Failure, Message, Offer, Ready, Revoked
 from transceiver.placement import GivenTables
 from transceiver.reservation import Held, Reservation
@@ -60,15 +60,17 @@ class Outgoing(Transfer):
                 self._reservation.check_distinct(held)
                 self._held, self.tables = held, held.tables
 
-    def advance(self, tokens: int = 0, layers: int = 0) -> None:
+    def advance(self, tokens: int = 0, layers: int = 0, through: int | None = None) -> None:
         """Let go the KV of the first `tokens` tokens, and all KV and state of the model's first `layers` layers.
 
+        With `through`, those layers give only the KV of that many tokens, as in a chunk that is not a prompt's last.
         This does not wait. On a GPU it takes effect once the work queued on the current stream is finished.
         """
         tokens, layers = integer("tokens", tokens), integer("layers", layers)
-        if not (0 <= tokens <= self.whole.tokens and 0 <= layers < self.whole.layers):
+        ahead = tokens if through is None else integer("through", through)
+        if not (all(0 <= each <= self.whole.tokens for each in (tokens, ahead)) and 0 <= layers < self.whole.layers):
             raise SetupError(f"transfer {self.key!r} has {self.whole.tokens} tokens and {self.whole.layers - 1} layers")
-        self._let_go(Mark(tokens, layers), None)
+        self._let_go(Mark(tokens, layers) if through is None else Mark(tokens, layers, ahead), None)
 
     def seal(self, note: bytes = b"") -> None:
         """Let everything go, and allow the commit. Rank 0's note reaches the receiver's rank 0."""
@@ -86,7 +88,7 @@ class Outgoing(Transfer):
             memory = self._reservation.memory
             memory.check_in_place()
             if self._held:
-                memory.placement.check_covered(self.tables, self.whole.tokens, mark.tokens, mark.layers)
+                memory.placement.check_covered(self.tables, self.whole.tokens, mark)
             self._reservation.claim_to_read(self._held)
         self._when_written(lambda: self._reach(mark, note))
 

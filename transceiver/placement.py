@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from transceiver.errors import SetupError, items
 from transceiver.layout import Shard
+from transceiver.mark import Mark
 from transceiver.native import compiled
 
 Tables = tuple[NDArray[np.int32], ...]
@@ -129,12 +130,12 @@ class Placement:
             extended.append(table)
         return tuple(extended)
 
-    def check_covered(self, tables: Tables, length: int, tokens: int, layers: int) -> None:
-        """That a request's tables reach the KV of its first `tokens`, and all of the model's first `layers`."""
+    def check_covered(self, tables: Tables, length: int, mark: Mark) -> None:
+        """That the tables of a request of that length reach all that the mark includes."""
         spec = self.shard.spec
         for index, (group, first) in enumerate(zip(spec.groups, self._first_layers, strict=True)):
-            whole = min(first, spec.layers) < layers
-            need = self._entries(index, length if whole else tokens) if whole or group.per_token else 0
+            tokens = max(mark.tokens, mark.through) if min(first, spec.layers) < mark.layers else mark.tokens
+            need = self._entries(index, min(tokens, length)) if group.per_token or tokens > length else 0
             if (found := len(tables[index]) if tables else 0) < need:
                 raise _short(group.name, found, need)
 

@@ -9,11 +9,12 @@ from transceiver import messages as m
 from transceiver import sharing
 from transceiver.cache import CacheSpec
 from transceiver.control import Channel
-from transceiver.copy.jobs import Jobs, Mark
+from transceiver.copy.jobs import Jobs
 from transceiver.errors import Cancelled, Incompatible, ProtocolError, SetupError, TransferError, integer
 from transceiver.handshake import compare, travelling
 from transceiver.layout import Shard
 from transceiver.lease import LeaseTable
+from transceiver.mark import Mark
 from transceiver.memory import Memory
 from transceiver.outgoing import Outgoing
 from transceiver.placement import GivenTables, Placement
@@ -64,6 +65,12 @@ class Sender(Rank):
             self._stop()
             raise
         self.loop.start()
+
+    @property
+    def uses_ucx(self) -> bool:
+        """Whether any receiver that is connected now takes this rank's bytes by the UCX route."""
+        with self.loop.lock:
+            return any(session.packer for session in self._sessions.values())
 
     def offer(self, key: str, tokens: int, tables: GivenTables | None = None, replica: int = 0) -> Outgoing:
         """Nothing is read before `advance` or `seal` lets it go. With no `tables`, `extend` gives them bit by bit."""

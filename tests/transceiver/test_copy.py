@@ -3,6 +3,7 @@
 import queue
 import random
 import weakref
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -23,10 +24,11 @@ from tests.caches import (
 from transceiver import Layout, cuda
 from transceiver.copy import checksum, convert
 from transceiver.copy.checksum import Tally
-from transceiver.copy.jobs import Copy, Jobs, Mark
+from transceiver.copy.jobs import Copy, Jobs
 from transceiver.copy.lane import open_lane
 from transceiver.handshake import travelling
 from transceiver.loop import Loop
+from transceiver.mark import PAST_THE_END, Mark
 from transceiver.plan import Volume, plan
 
 pytestmark = pytest.mark.gpu
@@ -69,7 +71,9 @@ def reshard(seed, device, run, most=12):
     for rank, holder in senders.items():
         holder.write(whole, reads[rank])
 
-    middle, sent = Mark(rng.randint(have, tokens), rng.randint(0, spec.layers)), travelling(spec, other)
+    marks, sent = [Mark(have)], travelling(spec, other)
+    for through in (rng.randint(0, tokens), PAST_THE_END):
+        marks.append(marks[-1].join(Mark(rng.randint(0, tokens), rng.randint(0, spec.layers), through)))
     buffer = torch.empty(rng.choice([1008, 4096, 1 << 16]), dtype=torch.uint8, device=device)
     for (s, d), pieces in plan(sent, source, destination).items():
         ours, theirs = senders[s].memory.placement, receivers[d].memory.placement
@@ -78,7 +82,7 @@ def reshard(seed, device, run, most=12):
         )
         pack.checks = unpack.checks = rng.random() < 0.5
         assert sum(Volume(sent, pieces)(tokens, have)) == direct.span(tokens, Mark(have), Mark(tokens, 99)).stop
-        for since, until in ((Mark(have), middle), (middle, Mark(tokens, spec.layers + 1))):
+        for since, until in pairwise([*marks, Mark(tokens, spec.layers + 1)]):
             step = direct.span(tokens, since, until)
             if step.stop and rng.random() < 0.5:
                 run(Copy(direct, step, reads[s], writes[d]))

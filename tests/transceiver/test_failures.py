@@ -175,7 +175,7 @@ def test_a_sender_of_another_version_is_named():
         address = f"127.0.0.1:{future.bind_to_random_port('tcp://127.0.0.1')}"
         incoming = rig.receivers[0].expect(address, "a", 40)
         future.send_multipart([future.recv_multipart()[0], msgpack.packb([99, "whatever comes next"])])
-        all_fail([incoming], Incompatible, "protocol version differs: 4 here, 99 at the peer")
+        all_fail([incoming], Incompatible, "protocol version differs: 5 here, 99 at the peer")
 
 
 def test_bad_messages_are_counted_and_service_goes_on(route):

@@ -59,12 +59,22 @@ def test_kv_leaves_as_its_blocks_are_given_and_the_state_comes_last(route, late)
     assert torch.equal(new_state[1], state[2]) and not new_kv[3:].any()
 
 
+def test_uses_ucx_says_whether_a_receiver_on_that_route_is_connected(route):
+    memories = (hybrid_memory(zeros(blocks().shape, torch.float32), zeros((3, 1, 4), torch.float32)) for _ in range(2))
+    with joined(*memories, route) as (sender, receiver):
+        assert not sender.uses_ucx
+        receiver.connect(sender.address)
+        assert sender.uses_ucx == (route == "ucx")
+
+
 def test_nothing_is_let_go_before_its_block_is_given_and_a_mistake_changes_nothing():
     with Sender(hybrid_memory(blocks(), torch.zeros(3, 1, 4))) as sender:
         offer = sender.offer("a", 2 * BLOCK)
         offer.extend({"kv": [5]})
         mistakes = {
             "kv table has 1 pages where the request needs 2": lambda: offer.advance(BLOCK + 1),
+            "where the request needs 2": lambda: offer.advance(layers=1, through=BLOCK + 1),
+            f"has {2 * BLOCK} tokens": lambda: offer.advance(layers=1, through=2 * BLOCK + 1),
             "shares memory with another entry": lambda: offer.extend({"kv": [5]}),
             "names a page outside": lambda: offer.extend({"kv": [8]}),
         }
@@ -72,6 +82,7 @@ def test_nothing_is_let_go_before_its_block_is_given_and_a_mistake_changes_nothi
             with pytest.raises(SetupError, match=words):
                 mistake()
         offer.extend({"kv": [4]})
+        offer.advance(layers=2, through=2 * BLOCK)
         with pytest.raises(SetupError, match="state table has 0 pages"):
             offer.seal()
         assert [list(table) for table in offer.tables] == [[5, 4], []]

@@ -18,7 +18,7 @@ from tests.transceiver.test_failures import all_fail
 from tests.transceiver.test_liveness import LARGE, links, settings
 from transceiver import Cancelled, Corrupted, Layout, TransferError, sender
 from transceiver import messages as m
-from transceiver.copy.jobs import Mark
+from transceiver.mark import Mark
 from transceiver.routes.unpacker import Unpacker
 
 ONE = {"source": "tp=1", "destination": "tp=1"}

@@ -131,8 +131,12 @@ def test_tokens_and_then_layers_leave_as_they_become_ready(rig):
     with rig(hybrid("MAMA"), "tp=1", "tp=1") as workers:
         request, (landing,) = workers.start(seal=False), workers.destinations
         kv, state = workers.spec.kv_bytes_per_token, workers.spec.state_bytes
+        request.offers[0].advance(layers=2, through=20)
+        eventually(lambda: landing.written_bytes() == 10 * kv)
         request.offers[0].advance(tokens=20)
         eventually(lambda: landing.written_bytes() == 20 * kv)
+        request.offers[0].advance(layers=2, through=40)
+        eventually(lambda: landing.written_bytes() == 30 * kv)
         request.offers[0].advance(layers=2)
         eventually(lambda: landing.written_bytes() == 30 * kv + state // 2)
         request.offers[0].advance(layers=4)

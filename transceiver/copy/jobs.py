@@ -5,7 +5,6 @@ stream from the plan, so a copy of any part of it is named by two marks and a by
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
 from itertools import accumulate
 from typing import NamedTuple
@@ -17,12 +16,14 @@ from numpy.typing import NDArray
 from transceiver.cache import CacheSpec, Component, Group
 from transceiver.copy import checksum, convert
 from transceiver.layout import EVERY_TOKEN
+from transceiver.mark import Mark, Numbers
 from transceiver.native import compiled
 from transceiver.placement import Placement, Tables
 from transceiver.plan import Piece
 
 Ints = NDArray[np.int64]
-Marks = tuple[int, int, int, int, int]
+Marks = tuple[int, Numbers, Numbers]
+"""A request's tokens, and two marks."""
 Cut = tuple[Ints, Marks, int, int, int, NDArray[np.int32], Ints, int]
 """A `Copy` in the plain types that compiled code takes. They are the same for every cache, so it is compiled once."""
 
@@ -43,25 +44,6 @@ INDEX, FIRST, TOKENS, START, STOP, BUFFER, SOURCE_TABLE, DESTINATION_TABLE, TASK
 ALIGN = 16
 """The widest access of a kernel. A stream is cut only at multiples of it."""
 _UNCUT = 2**31
-
-
-@dataclass(frozen=True)
-class Mark:
-    """How much of a request exists: layers below `layers` are complete, and the rest have KV below `tokens`.
-
-    Layers that follow the model's last count as one more.
-    """
-
-    tokens: int = 0
-    layers: int = 0
-
-    def join(self, other: "Mark") -> "Mark":
-        if other.within(self):
-            return self
-        return Mark(max(self.tokens, other.tokens), max(self.layers, other.layers))
-
-    def within(self, other: "Mark") -> bool:
-        return self.tokens <= other.tokens and self.layers <= other.layers
 
 
 class Span(NamedTuple):
@@ -86,7 +68,7 @@ class Copy(NamedTuple):
 
     def cut(self) -> Cut:
         tokens, since, until, start, stop = self.span
-        marks = (tokens, since.tokens, since.layers, until.tokens, until.layers)
+        marks = tokens, since.numbers, until.numbers
         tables = self.source + self.destination
         starts = np.array(list(accumulate(map(len, tables), initial=0)))
         return self.jobs.array, marks, start, stop, self.buffer, np.concatenate(tables), starts, len(self.source)
@@ -127,7 +109,7 @@ class Jobs:
 
     def span(self, tokens: int, since: Mark, until: Mark) -> Span:
         """All that lies between two marks."""
-        size = _size(self.array, (tokens, since.tokens, since.layers, until.tokens, until.layers))
+        size = _size(self.array, (tokens, since.numbers, until.numbers))
         return Span(tokens, since, until, 0, size)
 
     def nothing(self) -> Copy:
@@ -213,13 +195,19 @@ def _below(job: Ints, token: int) -> int:
     return token // job[PERIOD] * job[LENGTH] + min(max(token % job[PERIOD] - job[PHASE], 0), job[LENGTH])
 
 
+@compiled(inline="always")
+def _reached(job: Ints, length: int, mark: Numbers) -> int:
+    """How many of a request's tokens the mark includes for a job. A state counts as one token."""
+    tokens, layers, through = mark
+    ahead = through if job[LAYER] < layers else 0
+    return min(max(tokens, ahead), length) if job[PER_TOKEN] else int(ahead > length)
+
+
 @compiled()
 def _gained(job: Ints, marks: Marks) -> tuple[int, int]:
-    """The first of its own tokens that a job gains between two marks, and how many. A state counts as one token."""
-    tokens, since_tokens, since_layers, until_tokens, until_layers = marks
-    whole = tokens if job[PER_TOKEN] else 1
-    first = whole if job[LAYER] < since_layers else since_tokens * job[PER_TOKEN]
-    last = whole if job[LAYER] < until_layers else until_tokens * job[PER_TOKEN]
+    """The first of its own tokens that a job gains between two marks, and how many."""
+    tokens, since, until = marks
+    first, last = _reached(job, tokens, since), _reached(job, tokens, until)
     oldest = tokens - job[WINDOW] if job[WINDOW] else 0
     first, last = _below(job, max(first, oldest)), _below(job, max(last, oldest))
     return first, last - first

@@ -42,7 +42,7 @@ class Direct:
             if ready.tables:
                 more = [np.frombuffer(table, np.int32, len(table) // 4) for table in ready.tables]
                 flow.source = source.extend(flow.source, more, tokens)
-            source.check_covered(flow.source, tokens, ready.mark.tokens, ready.mark.layers)
+            source.check_covered(flow.source, tokens, ready.mark)
         except SetupError as error:
             flow.landing.fail(TransferError(f"the sender's offer is invalid: {error}"))
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from transceiver.copy.jobs import Copy, Jobs, Mark, Span
+from transceiver.copy.jobs import Copy, Jobs, Span
 from transceiver.errors import TransferError
+from transceiver.mark import Mark
 from transceiver.messages import Flow, Offer, Ready
 from transceiver.placement import Tables
 

@@ -7,9 +7,10 @@ from functools import partial
 from transceiver import carrier
 from transceiver.buffer import Slot, TransferBuffer
 from transceiver.copy.checksum import Tally
-from transceiver.copy.jobs import ALIGN, Copy, Jobs, Mark, Span
+from transceiver.copy.jobs import ALIGN, Copy, Jobs, Span
 from transceiver.copy.lane import Lane
 from transceiver.errors import Incompatible, ProtocolError, TransferError
+from transceiver.mark import Mark
 from transceiver.messages import Chunk, Message, Opened, OpenUcx, Sent, Warm
 from transceiver.outgoing import Outgoing
 from transceiver.settings import Settings

@@ -144,7 +144,8 @@ class Unpacker:
     def _follow(self, flow: Inflow, chunk: Chunk) -> Span | None:
         """Place a chunk by our own plan. It must continue the stream exactly, so each byte lands once."""
         step = flow.taken
-        if step.start == step.stop and step.until.within(chunk.until) and chunk.until.within(flow.ready):
+        follows = chunk.until.fits(step.tokens) and step.until.within(chunk.until) and chunk.until.within(flow.ready)
+        if step.start == step.stop and follows:
             step = self.jobs.span(step.tokens, step.until, chunk.until)
         continues = (chunk.until, chunk.start) == (step.until, step.start) and step.start < chunk.stop <= step.stop
         if not flow.expected or not continues or chunk.start % ALIGN:
