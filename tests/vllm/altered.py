@@ -1,11 +1,47 @@
 """Connectors that a test's vLLM server loads in place of ours, each with one thing changed."""
 
+import torch
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from disagg.connectors.vllm import DisaggConnector, memory
+from disagg.connectors.vllm import DisaggConnector, departure, memory, rank
 
 
-class Spoiled(DisaggConnector):
+class Checked(departure.Departure):
+    """It copies each layer as that is let go, and stops the server if the rest of the step changes one."""
+
+    def __init__(self, offer, cache):
+        super().__init__(offer, cache)
+        self.copies = {}
+
+    def after_layers(self, step, prefix):
+        for layer in self._cache.layers:
+            if layer.group.layers[0] < prefix.layers and layer.name not in self.copies:
+                self.copies[layer.name] = self.bytes_of(layer, step)
+        super().after_layers(step, prefix)
+
+    def after_step(self, step):
+        for layer in (layer for layer in self._cache.layers if layer.name in self.copies):
+            assert torch.equal(self.copies[layer.name], self.bytes_of(layer, step)), f"{layer.name} has left too soon"
+        if self._bytes_gone:
+            print(f"layers have left in mid-step, in {'the last' if step.digest else 'an earlier'} one", flush=True)
+        self.copies.clear()
+        super().after_step(step)
+
+    def bytes_of(self, layer, step):
+        table = self._cache.table(layer.group.name, [block for block in step.blocks[layer.table] if block]).tolist()
+        views = self._cache.views[layer.name].values()
+        return torch.cat([view[table].contiguous().flatten().view(torch.uint8) for view in views])
+
+
+class ByLayer(DisaggConnector):
+    """Even a test's small layers leave one by one."""
+
+    def register_kv_caches(self, kv_caches):
+        departure.LEAST_BYTES, rank.Departure = 1, Checked
+        super().register_kv_caches(kv_caches)
+
+
+class Spoiled(ByLayer):
     """A request whose id has `spoil-NAME-` gets zeros in place of that component, or of K or V."""
 
     def __init__(self, vllm_config, role, kv_cache_config):

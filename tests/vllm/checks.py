@@ -10,6 +10,7 @@ from tests.vllm.servers import answer
 
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.05}
 LENGTHS = (2, 3, 4, 32, 33, 34, 65, 129, 257, 258, 513, 1100, 90, 91, 92, 93)
+BY_LAYER = "layers have left in mid-step"
 MARGIN = 3
 """A spoiled component exceeds the tolerance by at least this factor."""
 

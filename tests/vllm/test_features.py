@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from tests.vllm import models
-from tests.vllm.checks import MARGIN, agree, fresh, gap, in_turn, moved, prompt_of, spoiling_shows, tolerance
+from tests.vllm.checks import BY_LAYER, MARGIN, agree, fresh, gap, in_turn, moved, prompt_of, spoiling_shows, tolerance
 from tests.vllm.servers import OURS, PREFILL, altered, answer, post, role
 
 pytestmark = [pytest.mark.vllm, pytest.mark.gpu, pytest.mark.timeout(1500)]
@@ -19,6 +19,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.gpu, pytest.mark.timeout(1500)]
 TRITON = ("--attention-backend", "TRITON_ATTN")
 CHUNKS = ("--max-num-batched-tokens", 256)
 SPOILED = altered("Spoiled")
+LAYERWISE = {"connector": altered("ByLayer"), "route": "ucx"}
 FP8_TOLERANCE = 0.1
 
 
@@ -60,12 +61,12 @@ def test_a_drafter_may_be_on_either_side_and_its_kv_travels_if_it_is_on_both(ope
         drafter = {"method": method, "num_speculative_tokens": 2, "draft_load_config": {"load_format": "dummy"}}
         drafter |= {"model": str(models.save_eagle(servers.folder / "eagle"))} if method == "eagle" else {}
         flags = ("--speculative-config", json.dumps(drafter))
-        plain, one, other = up(servers.serve(), servers.serve(*flags), servers.serve(*flags))
+        plain, one, other = up(servers.serve(), servers.serve(*flags, **LAYERWISE), servers.serve(*flags))
         sizes = [
             moved(agree(*pair, tolerance(servers), servers.front(pair[:1], pair[1:]))[-1], "kv")
             for pair in ([plain, one], [one, plain], [one, other])
         ]
-        assert sizes[0] == sizes[1] < sizes[2]
+        assert sizes[0] == sizes[1] < sizes[2] and BY_LAYER in one.log()
         assert one.metric("vllm:spec_decode_num_drafts_total") and other.metric("vllm:spec_decode_num_drafts_total")
 
 
@@ -73,11 +74,12 @@ def test_only_a_window_travels_and_a_block_that_it_half_fills_is_never_a_prefix_
     with open_servers("windows") as servers:
         most, every_block = tolerance(servers), ("--prefix-cache-retention-interval", 32)
         context, generation = up(
-            servers.serve(*CHUNKS, "--block-size", 64),
+            servers.serve(*CHUNKS, "--block-size", 64, **LAYERWISE),
             servers.serve("--block-size", 32, *every_block, connector=SPOILED),
         )
         answers = agree(context, generation, most, servers.front([context], [generation]))
         assert moved(answers[11], "kv") == moved(answers[1], "kv") / (3 * 2) * (1099 + 2 * 47)
+        assert BY_LAYER in context.log()
         agree(context, generation, most)
         spoiling_shows(context, generation, "kv", most)
         # The window of 300 tokens begins at token 253. A hit on the first 288 would read its block from token 241.
@@ -102,9 +104,10 @@ def test_mla_and_kda_go_to_another_tp(open_servers, on_a_gpu, model, components)
         # Kimi's fused all-reduce needs CUTLASS, and GPUs with NVLink between them.
         plain = {"VLLM_KIMI_K3_GEMM_AR": "0"}
         context, generation = up(
-            servers.serve(*flags, env=plain), servers.serve(*flags, tp=2, connector=SPOILED, env=plain)
+            servers.serve(*flags, env=plain, **LAYERWISE), servers.serve(*flags, tp=2, connector=SPOILED, env=plain)
         )
         agree(context, generation, tolerance(servers), servers.front([context], [generation]))
+        assert BY_LAYER in context.log()
         spoiling_shows(context, generation, components, tolerance(servers))
 
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from disagg.models import seeded
-from tests.vllm.checks import TOLERANCES, agree, fresh, gap, in_turn, moved, prompt_of, spoiling_shows
+from tests.vllm.checks import BY_LAYER, TOLERANCES, agree, fresh, gap, in_turn, moved, prompt_of, spoiling_shows
 from tests.vllm.servers import altered, answer
 
 pytestmark = [pytest.mark.vllm, pytest.mark.gpu, pytest.mark.timeout(1500)]
@@ -41,7 +41,7 @@ def site(request, open_servers):
         # With no connector too, vLLM hits a CUDA fault when two stages on one GPU decode a batch of a hybrid.
         waits = {"CUDA_LAUNCH_BLOCKING": "1"} if SECTIONS[name] else {}
         started = {
-            "tp=1": servers.serve(*flags, graphs=True),
+            "tp=1": servers.serve(*flags, connector=altered("ByLayer"), graphs=True),
             "tp=2": servers.serve(*flags, tp=2, connector=altered("Spoiled"), env=odd, route="ucx", checksum=True),
             "pp=2": servers.serve(*staged, pp=2, connector=altered("SplitBlocks" if splits else "Spoiled"), env=waits),
         }
@@ -59,12 +59,13 @@ def pair(site, *layouts):
     [("tp=1", "tp=2", "ucx"), ("tp=2", "tp=1", "ucx"), ("pp=2", "tp=1", "direct"), ("tp=1", "pp=2", "direct")],
 )
 def test_16_requests_at_once_agree_with_one_server_and_none_is_recomputed(site, source, destination, route):
-    """Through the router, where KV leaves chunk by chunk, and then in turn."""
+    """Through the router, where KV leaves chunk by chunk and over UCX layer by layer, and then in turn."""
     context, generation = pair(site, source, destination)
     for router in (site.servers.front([context], [generation]), None):
         answers = agree(context, generation, site.tolerance, router)[1:]
         assert {flow["route"] for each in answers for flow in each["kv_transfer_params"]["flows"]} == {route}
         assert all(bool(moved(each, "state")) == bool(SECTIONS[site.name]) for each in answers)
+    assert route == "direct" or BY_LAYER in context.log()
 
 
 def test_the_answer_is_that_of_transformers(site):

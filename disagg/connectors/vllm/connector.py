@@ -63,7 +63,7 @@ class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
         config, secrets = self._vllm_config, self._settings.secrets
         digests = Digests(config.lora_config)
         if self._sends:
-            self._offers = Offers(kv_cache_manager, self._specs, config.parallel_config.world_size, digests, secrets)
+            self._offers = Offers(config, kv_cache_manager, self._specs, digests, secrets)
         if self._receives:
             self._loads = Loads(config, kv_cache_manager, self._specs, digests, secrets)
 
@@ -142,6 +142,11 @@ class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
         assert self._rank
         self._rank.load(self._get_connector_metadata())
 
+    def save_kv_layer(self, layer_name: str, kv_layer: Tensor, attn_metadata: Any, **kwargs: Any) -> None:
+        """A full CUDA graph skips this call. Its layers then leave with the step's end."""
+        assert self._rank
+        self._rank.after_layer(layer_name)
+
     def wait_for_save(self) -> None:
         assert self._rank
         self._rank.after_forward()
@@ -164,9 +169,6 @@ class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request is not scheduled until its whole cache is here."""
-
-    def save_kv_layer(self, layer_name: str, kv_layer: Tensor, attn_metadata: Any, **kwargs: Any) -> None:
-        """KV leaves step by step. A full CUDA graph would skip this call."""
 
     # In the engine's core, and in the API server.
 

@@ -49,10 +49,12 @@ class _Pins:
 
 class Offers:
     def __init__(
-        self, manager: Any, specs: Sequence[Any], ranks: int, digests: Digests, secrets: Sequence[Secret]
+        self, config: Any, manager: Any, specs: Sequence[Any], digests: Digests, secrets: Sequence[Secret]
     ) -> None:
         self._manager, self._specs = manager, specs
-        self._ranks, self._secrets = ranks, secrets
+        self._ranks, self._secrets = config.parallel_config.world_size, secrets
+        self._whole_layers = not config.parallel_config.use_ubatching
+        """With micro-batches, a layer runs once for each part of a step."""
         self._has_states = any(map(is_state, specs))
         self._address = ""
         self._keys, self._digests = tickets.Keys(), digests
@@ -138,7 +140,8 @@ class Offers:
             self._offer(prompt, orders)
             if prompt.key in self._pins:
                 digest = prompt.digest if prompt.sealed else None
-                orders.progress.append(Progress(prompt.key, self._pin_new_blocks(prompt, tokens), tokens, digest))
+                blocks, by_layer = self._pin_new_blocks(prompt, tokens), prompt.awaited and self._whole_layers
+                orders.progress.append(Progress(prompt.key, blocks, tokens, digest, by_layer))
 
     def _offer(self, prompt: _Prompt, orders: Orders) -> None:
         if not prompt.offered:

@@ -25,6 +25,8 @@ class Progress(NamedTuple):
     blocks: BlockIds
     tokens: int
     digest: bytes | None
+    by_layer: bool
+    """A receiver is waiting, and each layer runs once in this step."""
 
 
 class Expect(NamedTuple):

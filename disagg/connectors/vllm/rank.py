@@ -1,6 +1,5 @@
 """The connector's half in each of vLLM's ranks: a sender, a receiver or both, and the transfers that they have open."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,12 +8,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransfe
 from vllm.logger import init_logger
 
 from disagg.connectors.vllm.arrival import Arrival
+from disagg.connectors.vllm.departure import Departure, prefixes_of
 from disagg.connectors.vllm.memory import Cache
 from disagg.connectors.vllm.notices import Outbox
 from disagg.connectors.vllm.orders import News, Orders, Progress
 from disagg.connectors.vllm.stats import Stats
 from disagg.errors import cause_of
-from transceiver import Cancelled, Outgoing, Receiver, Sender, Settings, SetupError, TransferError
+from transceiver import Cancelled, Receiver, Sender, Settings, SetupError, TransferError
 
 _log = init_logger("vllm.disagg")
 
@@ -22,10 +22,12 @@ _log = init_logger("vllm.disagg")
 class Rank:
     def __init__(self, cache: Cache, settings: Settings, sends: bool, receives: bool) -> None:
         self.cache, self._leads = cache, cache.shard.rank == 0
-        self._offers: dict[str, Outgoing] = {}
+        self._departures: dict[str, Departure] = {}
         self._arrivals: dict[str, Arrival] = {}
         self._outbox: Outbox | None = None
-        self._progress: Sequence[Progress] = ()
+        self._stepping: list[tuple[Departure, Progress]] = []
+        self._by_layer: list[tuple[Departure, Progress]] = []
+        self._prefixes = prefixes_of(cache)
         self._news, self._stats = News(), Stats()
         self._lost: list[TransferError] = []
         memory, settings = cache.register(), replace(settings, broken=self._lost.append)
@@ -48,7 +50,6 @@ class Rank:
             assert self._receiver
             self._outbox = self._outbox or Outbox(expect.inbox)
             self._arrivals[expect.id] = Arrival(expect, self._receiver, self.cache)
-        self._progress = orders.progress
 
     def load(self, orders: Orders) -> None:
         """vLLM has queued the clearing of new blocks by now, and the copies follow that."""
@@ -60,23 +61,23 @@ class Rank:
             if self._arrivals[id].began is None:
                 del self._arrivals[id]
 
+    def after_layer(self, name: str) -> None:
+        if name in self._prefixes:
+            for departure, step in self._by_layer:
+                departure.after_layers(step, self._prefixes[name])
+
     def after_forward(self) -> None:
         """On a GPU the step is only queued, and each offer follows the stream."""
-        steps, self._progress = self._progress, ()
-        for key, blocks, tokens, digest in steps:
-            if offer := self._offers.get(key):
-                offer.extend(self.cache.tables(blocks))
-                if digest:
-                    offer.seal(digest)
-                else:
-                    offer.advance(tokens // self.cache.tile)
+        for departure, step in self._stepping:
+            departure.after_step(step)
+        self._stepping, self._by_layer = [], []
 
     def results(self) -> KVConnectorTransferResults:
         """vLLM goes on with a request once every rank has named it here."""
         if self._lost:
             raise self._lost[0]  # It could never transfer again, so the server must not look well.
-        for key in [key for key, offer in self._offers.items() if offer.done]:
-            self._end_offer(key, self._offers.pop(key).error)
+        for key in [key for key, each in self._departures.items() if each.offer.done]:
+            self._end_offer(key, self._departures.pop(key).offer.error)
         results = KVConnectorTransferResults()
         for arrival in list(self._arrivals.values()):
             # The transfer may end at any moment. Read in this order, an end never goes out ahead of its notice.
@@ -119,11 +120,16 @@ class Rank:
             self._news.address = sender.address
         for key, tokens in orders.offers:
             try:
-                self._offers[key] = sender.offer(key, self.cache.tiles(tokens))
+                self._departures[key] = Departure(sender.offer(key, self.cache.tiles(tokens)), self.cache)
             except SetupError as error:  # The key comes from a caller.
                 self._end_offer(key, error)
-        for key in self._offers.keys() & orders.withdrawals:
-            self._offers[key].cancel()
+        for key in self._departures.keys() & orders.withdrawals:
+            self._departures[key].offer.cancel()
+        self._stepping = [
+            (self._departures[step.key], step) for step in orders.progress if step.key in self._departures
+        ]
+        # A direct copy is so quick that hiding it would save less than the calls cost.
+        self._by_layer = [(each, step) for each, step in self._stepping if step.by_layer and sender.uses_ucx]
 
     def _end_offer(self, key: str, error: Exception | None) -> None:
         self._news.ended[key] += 1

@@ -1,0 +1,70 @@
+"""One request's offer, on one rank of a context server.
+
+Its KV leaves as each step ends. Over UCX the first layers' part leaves sooner, while the later ones are being computed.
+"""
+
+from collections import Counter
+from typing import NamedTuple
+
+from disagg.connectors.vllm.memory import Cache
+from disagg.connectors.vllm.orders import Progress
+from transceiver import Outgoing
+
+LEAST_BYTES = 16 << 20
+"""Letting layers go costs the model's thread some time, so they wait until they add up to this."""
+
+
+class Prefix(NamedTuple):
+    """The model's first `layers`, and what this rank holds of them for each tile of tokens and for each request."""
+
+    layers: int
+    tile_bytes: int
+    state_bytes: int
+
+
+def prefixes_of(cache: Cache) -> dict[str, Prefix]:
+    """For each attention layer, those that have run once it has. A recurrent layer announces nothing."""
+    layers = [layer for layer in cache.layers if not layer.group.optional]
+    modules = Counter(layer.group.layers for layer in layers)
+    prefixes, tile_bytes, state_bytes = {}, 0, 0
+    for layer in layers:
+        views = cache.views[layer.name].values()
+        if layer.group.per_token:
+            tile_bytes += sum(view[0, 0].nbytes for view in views)
+            # Another part of the same layer may not have run yet.
+            if modules[layer.group.layers] == 1:
+                prefixes[layer.name] = Prefix(layer.group.layers[0] + 1, tile_bytes, state_bytes)
+        else:
+            state_bytes += sum(view[0].nbytes for view in views)
+    return prefixes
+
+
+class Departure:
+    def __init__(self, offer: Outgoing, cache: Cache) -> None:
+        self.offer, self._cache = offer, cache
+        self._tiles_gone = self._bytes_gone = 0
+        """The tiles that earlier steps have let go, and the bytes that this one has."""
+        self._extended: Progress | None = None
+
+    def after_layers(self, step: Progress, prefix: Prefix) -> None:
+        """States leave only in a prompt's last step."""
+        tiles = step.tokens // self._cache.tile
+        ready = (tiles - self._tiles_gone) * prefix.tile_bytes + (prefix.state_bytes if step.digest else 0)
+        if ready - self._bytes_gone >= LEAST_BYTES:
+            self._bytes_gone = ready
+            self._extend(step)
+            self.offer.advance(layers=prefix.layers, through=None if step.digest else tiles)
+
+    def after_step(self, step: Progress) -> None:
+        self._extend(step)
+        if step.digest:
+            self.offer.seal(step.digest)
+        else:
+            self._tiles_gone, self._bytes_gone = step.tokens // self._cache.tile, 0
+            self.offer.advance(self._tiles_gone)
+
+    def _extend(self, step: Progress) -> None:
+        """Once for each step, and as late as may be, since the GPU is idle until the step has begun."""
+        if step is not self._extended:
+            self._extended = step
+            self.offer.extend(self._cache.tables(step.blocks))
