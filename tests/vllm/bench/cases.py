@@ -25,11 +25,10 @@ TCP = {"UCX_TLS": "tcp,cuda_copy", "UCX_TCP_TX_SEG_SIZE": "1M", "UCX_TCP_RX_SEG_
 
 @dataclass(frozen=True)
 class Tuning:
-    """Settings of vLLM's, for both servers and for the context server alone."""
+    """Settings of vLLM's, for both servers."""
 
     name: str
     flags: tuple = ()
-    context_flags: tuple = ()
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,6 @@ class Method:
 
 
 DEFAULTS = Tuning("defaults")
-CHUNKS = Tuning("chunks of 2048", context_flags=("--max-num-batched-tokens", 2048))
 # NIXL is fastest with few, large blocks. A hybrid's are that large by default.
 LARGE = Tuning("blocks of 1024", ("--block-size", 1024))
 UNCACHED = Tuning("no prefix cache", ("--no-enable-prefix-caching",))
@@ -60,7 +58,8 @@ class Case:
     pool: str
     pairs: tuple = ALL
     lengths: tuple = (8192, 512)
-    runs: int = 15
+    runs: int = 6
+    """In each of a pair's turns."""
     tcp: bool = False
     """Both connectors are held to TCP. Its servers are large, so they start on their own."""
 
@@ -78,7 +77,7 @@ CASES = {
     "cuda": {
         "llama-8b": Case(
             MODELS["llama"] | SMALL | {"num_hidden_layers": 32, "num_key_value_heads": 8},
-            "3000M",
+            "2700M",
             ((DISAGG, DEFAULTS), (DISAGG, LARGE), (PULL, LARGE), (PUSH, LARGE)),
         ),
         "nemotron-3-nano": Case(NANO | {"hybrid_override_pattern": "MMMM*" * 5 + "MMM*"}, "900M"),
@@ -95,9 +94,8 @@ CASES = {
                 "rope_parameters": ROPE,
             },
             "1200M",
-            ((DISAGG, CHUNKS), (PULL, DEFAULTS), (PUSH, DEFAULTS), (DISAGG, DEFAULTS)),
             lengths=(8192,),
-            runs=7,
+            runs=4,
             tcp=True,
         ),
     },

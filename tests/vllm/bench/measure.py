@@ -13,30 +13,28 @@ from itertools import pairwise
 
 from tests.vllm.checks import gap, prompt_of
 
-STREAMS, ARRIVALS, ARRIVAL_SECONDS, PAUSE_SECONDS = 4, 12, 0.25, 0.02
-TRANSFER_SECONDS = "vllm:(?:disagg_transfer|nixl_xfer_time)_seconds"
+STREAMS, ARRIVALS, ARRIVAL_SECONDS, PAUSE_SECONDS = 4, 4, 0.25, 0.02
+_TRANSFER = "(?:disagg_transfer|nixl_xfer_time)_seconds"
+_METRICS = (f"{_TRANSFER}_count", f"{_TRANSFER}_sum", "disagg_moving_seconds_sum")
 
 
-def spread(seconds):
-    low, median, high = (1e3 * each for each in statistics.quantiles(seconds))
-    return f"{median:.2f} ms ({low:.2f} to {high:.2f})"
-
-
-async def transfer_seconds(client, action):
-    """By the connector's own clock. A server that pushes counts it, and reports it with a later step."""
+async def transfer(client, way, prompt):
+    """Its seconds by the connector's own clock, and those of them in which our connector had bytes on the move."""
 
     def read():
         text = "".join(each.open("/metrics").read().decode() for each in (client.context, client.generation))
-        return [
-            sum(map(float, re.findall(rf"(?m)^{TRANSFER_SECONDS}_{end}\S* (\S+)$", text))) for end in ("sum", "count")
-        ]
+        return [sum(map(float, re.findall(rf"(?m)^vllm:{name}\S* (\S+)$", text))) for name in _METRICS]
 
-    seconds, count = read()
-    await action
+    # A server that pushes counts it, and reports it with a later step.
+    await asyncio.sleep(PAUSE_SECONDS)
+    before = read()
+    await client.first_token(way, prompt)
     deadline = time.monotonic() + 2
-    while (after := read())[1] == count and time.monotonic() < deadline:
-        await asyncio.sleep(0.02)
-    return after[0] - seconds if after[1] > count else float("nan")
+    while (after := read())[0] == before[0] and time.monotonic() < deadline:
+        await asyncio.sleep(PAUSE_SECONDS)
+    count, *seconds = (new - old for old, new in zip(before, after, strict=True))
+    assert count, "no transfer was counted"
+    return [each / count for each in seconds]
 
 
 async def use_the_pools(client, way, longest):
@@ -51,16 +49,16 @@ async def use_the_pools(client, way, longest):
     await asyncio.gather(*map(one_after_another, range(4)))
 
 
-async def first_tokens(client, ways, tokens, count):
-    """For each way, in turns: each run's start, and its first token's arrival."""
-    runs, computed = defaultdict(list), client.generation.computed_tokens()
+async def first_tokens(client, ways, tokens, count, runs):
+    """Adds each call's start and its first token's arrival to `runs`, by its way. The first round only warms up."""
+    computed = client.generation.computed_tokens()
     for index in range(count + 1):
-        for way in ways:
+        for way in ("alone", *ways):
             await asyncio.sleep(PAUSE_SECONDS)
-            runs[way].append((await client.first_token(way, prompt_of(tokens, index)))[:2])
+            began, arrived, _ = await client.first_token(way, prompt_of(tokens, index))
+            runs[way] += [(began, arrived)] if index else []
     computed = client.generation.computed_tokens() - computed
     assert computed <= len(ways) * (count + 1), f"the generation server has computed {computed} tokens"
-    return {way: each[1:] for way, each in runs.items()}
 
 
 async def largest_gap(client, way, tokens):
