@@ -64,6 +64,7 @@ class Outgoing(Transfer):
         """Let go the KV of the first `tokens` tokens, and all KV and state of the model's first `layers` layers.
 
         With `through`, those layers give only the KV of that many tokens, as in a chunk that is not a prompt's last.
+        Let each chunk's tokens go before the next chunk's layers, or those wait until you do.
         This does not wait. On a GPU it takes effect once the work queued on the current stream is finished.
         """
         tokens, layers = integer("tokens", tokens), integer("layers", layers)

@@ -41,6 +41,15 @@ class ByLayer(DisaggConnector):
         super().register_kv_caches(kv_caches)
 
 
+class Looping(ByLayer):
+    """In a step that ends a prompt of 78 tokens, it reports that the model has run its first attention layer again."""
+
+    def wait_for_save(self):
+        if any(step.tokens == 77 for step in self._get_connector_metadata().progress):
+            self.save_kv_layer(next(each.name for each in self._rank.cache.layers if each.group.per_token), None, None)
+        super().wait_for_save()
+
+
 class Spoiled(ByLayer):
     """A request whose id has `spoil-NAME-` gets zeros in place of that component, or of K or V."""
 

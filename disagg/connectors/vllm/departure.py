@@ -47,13 +47,17 @@ class Departure:
         self._extended: Progress | None = None
 
     def after_layers(self, step: Progress, prefix: Prefix) -> None:
-        """States leave only in a prompt's last step."""
         tiles = step.tokens // self._cache.tile
-        ready = (tiles - self._tiles_gone) * prefix.tile_bytes + (prefix.state_bytes if step.digest else 0)
+        ready = (tiles - self._tiles_gone) * prefix.tile_bytes + (prefix.state_bytes if step.with_states else 0)
         if ready - self._bytes_gone >= LEAST_BYTES:
             self._bytes_gone = ready
             self._extend(step)
-            self.offer.advance(layers=prefix.layers, through=None if step.digest else tiles)
+            self.offer.advance(layers=prefix.layers, through=None if step.with_states else tiles)
+
+    def take_back_layers(self) -> None:
+        """Those that have left may be out of date, and nothing is sent twice."""
+        if self._bytes_gone:
+            self.offer.cancel()
 
     def after_step(self, step: Progress) -> None:
         self._extend(step)

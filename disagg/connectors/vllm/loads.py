@@ -13,6 +13,7 @@ from disagg.connectors.vllm.blocks import first_token, holding
 from disagg.connectors.vllm.notices import Inbox, Notice, Stage
 from disagg.connectors.vllm.orders import Expect, Load, Orders
 from disagg.connectors.vllm.prompts import Digests, params_of, travelling_tokens
+from disagg.connectors.vllm.settings import ranks_of
 from transceiver import Secret
 
 _IDLE_SECONDS = 0.002
@@ -39,12 +40,21 @@ class _Arrival:
     """The ranks that have said so."""
     flows: list[dict[str, Any]] = field(default_factory=list)
 
+    def hear(self, notice: Notice) -> bool:
+        """Says whether its offer has just come. Most notices come twice."""
+        if notice.stage is Stage.COMMITTED:
+            self.committed.add(notice.rank)
+        self.flows = notice.flows or self.flows
+        if offered := notice.rank == 0 and self.state is _State.EXPECTED:
+            self.state = _State.OFFERED
+        return offered
+
 
 class Loads:
     def __init__(
         self, config: Any, manager: Any, specs: Sequence[Any], digests: Digests, secrets: Sequence[Secret]
     ) -> None:
-        self._ranks = config.parallel_config.world_size
+        self._ranks = ranks_of(config)
         self._steps_in_flight = self._empty_steps = config.max_concurrent_batches
         self._steps_alone = config.parallel_config.data_parallel_size == 1
         """Engines that share their experts step together, so one that waited would hold up the others."""
@@ -127,23 +137,17 @@ class Loads:
         ended = reported - self._ended_early
         self._ended_early -= reported
         awaited = {each.id: each for each in self._arrivals.values() if each.state is not _State.ENDED}
-        if not awaited:
-            return ended
-        _note(awaited, [*notices, *self._inbox.read()])
         loading = [each for each in awaited.values() if each.state is _State.LOADING]
-
-        def has_ended(arrival: _Arrival) -> bool:
-            return arrival.request in ended or len(arrival.committed) == self._ranks
-
-        idle = self._steps_alone and self._empty_steps >= self._steps_in_flight and not ended
-        deadline = time.monotonic() + _IDLE_SECONDS
-        while idle and loading and not any(map(has_ended, loading)) and self._inbox.wait(deadline - time.monotonic()):
-            _note(awaited, self._inbox.read())
-        early = {arrival.request for arrival in loading if has_ended(arrival)} - ended
-        for arrival in filter(has_ended, loading):
-            arrival.state = _State.ENDED
-        self._ended_early |= early
-        return ended | early
+        if awaited and not self._note(awaited, [*notices, *self._inbox.read()]) and loading and not ended:
+            self._wait_if_idle(awaited)
+        for arrival in loading:
+            if arrival.request in ended:
+                arrival.state = _State.ENDED
+            elif len(arrival.committed) == self._ranks:
+                arrival.state = _State.ENDED
+                ended.add(arrival.request)
+                self._ended_early.add(arrival.request)
+        return ended
 
     def finished(self, request: Any) -> dict[str, Any] | None:
         """What to tell the proxy."""
@@ -157,6 +161,18 @@ class Loads:
     def close(self) -> None:
         self._inbox.close()
 
+    def _note(self, awaited: dict[str, _Arrival], notices: Sequence[Notice]) -> bool:
+        """Says whether a request can now go on, to its blocks or from them."""
+        offered = [awaited[notice.load].hear(notice) for notice in notices if notice.load in awaited]
+        return any(offered) or any(len(each.committed) == self._ranks for each in awaited.values())
+
+    def _wait_if_idle(self, awaited: dict[str, _Arrival]) -> None:
+        if self._steps_alone and self._empty_steps >= self._steps_in_flight:
+            deadline = time.monotonic() + _IDLE_SECONDS
+            while self._inbox.wait(deadline - time.monotonic()):
+                if self._note(awaited, self._inbox.read()):
+                    return
+
     def _cancel(self, request: str) -> _Arrival:
         arrival = self._arrivals.pop(request)
         self._pending_keys.discard(arrival.key)
@@ -169,16 +185,3 @@ class Loads:
             self._unfilled = [entry for entry in self._unfilled if entry[1].block_id not in cached]
             self._manager.block_pool.evict_blocks(cached)
         return bool(cached)
-
-
-def _note(arrivals: dict[str, _Arrival], notices: Sequence[Notice]) -> None:
-    """Most notices come twice."""
-    for notice in notices:
-        if not (arrival := arrivals.get(notice.load)):
-            continue
-        if notice.stage is Stage.COMMITTED:
-            arrival.committed.add(notice.rank)
-        if notice.rank == 0:
-            arrival.flows = notice.flows or arrival.flows
-            if arrival.state is _State.EXPECTED:
-                arrival.state = _State.OFFERED

@@ -16,6 +16,7 @@ from disagg.connectors.vllm import tickets
 from disagg.connectors.vllm.blocks import first_token, holding, is_state
 from disagg.connectors.vllm.orders import News, Offer, Orders, Progress
 from disagg.connectors.vllm.prompts import Digests, params_of, travelling_tokens
+from disagg.connectors.vllm.settings import ranks_of
 from transceiver import Secret
 
 _ANSWERED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
@@ -52,9 +53,11 @@ class Offers:
         self, config: Any, manager: Any, specs: Sequence[Any], digests: Digests, secrets: Sequence[Secret]
     ) -> None:
         self._manager, self._specs = manager, specs
-        self._ranks, self._secrets = config.parallel_config.world_size, secrets
+        self._ranks, self._secrets = ranks_of(config), secrets
         self._whole_layers = not config.parallel_config.use_ubatching
         """With micro-batches, a layer runs once for each part of a step."""
+        self._states_in_turn = not config.speculative_config
+        """With a drafter, vLLM may write a state only after it has sampled."""
         self._has_states = any(map(is_state, specs))
         self._address = ""
         self._keys, self._digests = tickets.Keys(), digests
@@ -141,7 +144,8 @@ class Offers:
             if prompt.key in self._pins:
                 digest = prompt.digest if prompt.sealed else None
                 blocks, by_layer = self._pin_new_blocks(prompt, tokens), prompt.awaited and self._whole_layers
-                orders.progress.append(Progress(prompt.key, blocks, tokens, digest, by_layer))
+                with_states = prompt.sealed and self._states_in_turn
+                orders.progress.append(Progress(prompt.key, blocks, tokens, digest, by_layer, with_states))
 
     def _offer(self, prompt: _Prompt, orders: Orders) -> None:
         if not prompt.offered:

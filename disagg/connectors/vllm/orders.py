@@ -26,7 +26,9 @@ class Progress(NamedTuple):
     tokens: int
     digest: bytes | None
     by_layer: bool
-    """A receiver is waiting, and each layer runs once in this step."""
+    """A receiver is waiting, so layers may leave in mid-step."""
+    with_states: bool
+    """Each state is final once its layer has run."""
 
 
 class Expect(NamedTuple):

@@ -27,7 +27,7 @@ class Rank:
         self._outbox: Outbox | None = None
         self._stepping: list[tuple[Departure, Progress]] = []
         self._by_layer: list[tuple[Departure, Progress]] = []
-        self._prefixes = prefixes_of(cache)
+        self._prefixes, self._layers_run = prefixes_of(cache), 0
         self._news, self._stats = News(), Stats()
         self._lost: list[TransferError] = []
         memory, settings = cache.register(), replace(settings, broken=self._lost.append)
@@ -62,15 +62,23 @@ class Rank:
                 del self._arrivals[id]
 
     def after_layer(self, name: str) -> None:
-        if name in self._prefixes:
+        if not (prefix := self._prefixes.get(name)):
+            return
+        if prefix.layers > self._layers_run:
+            self._layers_run = prefix.layers
             for departure, step in self._by_layer:
-                departure.after_layers(step, self._prefixes[name])
+                departure.after_layers(step, prefix)
+        else:
+            # This model runs a layer again in one step, and overwrites its KV. From now on a step leaves only whole.
+            self._prefixes = {}
+            for departure, _ in self._by_layer:
+                departure.take_back_layers()
 
     def after_forward(self) -> None:
         """On a GPU the step is only queued, and each offer follows the stream."""
         for departure, step in self._stepping:
             departure.after_step(step)
-        self._stepping, self._by_layer = [], []
+        self._stepping, self._by_layer, self._layers_run = [], [], 0
 
     def results(self) -> KVConnectorTransferResults:
         """vLLM goes on with a request once every rank has named it here."""
@@ -129,7 +137,8 @@ class Rank:
             (self._departures[step.key], step) for step in orders.progress if step.key in self._departures
         ]
         # A direct copy is so quick that hiding it would save less than the calls cost.
-        self._by_layer = [(each, step) for each, step in self._stepping if step.by_layer and sender.uses_ucx]
+        if self._stepping and sender.uses_ucx:
+            self._by_layer = [(each, step) for each, step in self._stepping if step.by_layer]
 
     def _end_offer(self, key: str, error: Exception | None) -> None:
         self._news.ended[key] += 1

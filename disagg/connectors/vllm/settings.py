@@ -46,6 +46,11 @@ def read_settings(config: Any) -> Settings:
     return settings
 
 
+def ranks_of(config: Any) -> int:
+    """Of one engine."""
+    return config.parallel_config.tensor_parallel_size * config.parallel_config.pipeline_parallel_size
+
+
 def _refuse_unchecked(config: Any) -> None:
     parallel, device = config.parallel_config, config.device_config.device_type
     drafts = config.speculative_config and config.speculative_config.method

@@ -20,7 +20,7 @@ from tests.vllm.bench.figures import Pair, time_pair
 from tests.vllm.checks import prompt_of
 from tests.vllm.servers import Servers, answer, role
 
-STRAGGLER_SECONDS = 45
+STRAGGLER_SECONDS, WAKING_SECONDS = 45, 0.5
 
 
 def start(name, case, cluster):
@@ -60,19 +60,21 @@ async def time_together(pairs, started):
 
     async def timed(pair):
         try:
-            for server in (pair.context, pair.generation):
+            for server in pair.servers:
                 started[server].result()
-                server.signal(signal.SIGCONT)
             await time_pair(pair, turn)
         except Exception:
             pair.say(f"failed\n{traceback.format_exc(-2)[-1500:]}")
             return False
+        finally:
+            for server in pair.servers:
+                server.signal(signal.SIGKILL)
         return True
 
-    outcomes = await asyncio.gather(*map(timed, pairs))
-    for pair in pairs:
-        pair.context.signal(signal.SIGKILL), pair.generation.signal(signal.SIGKILL)
-    return all(outcomes)
+    for server in (server for pair in pairs for server in pair.servers):
+        server.signal(signal.SIGCONT)
+    await asyncio.sleep(WAKING_SECONDS)
+    return all(await asyncio.gather(*map(timed, pairs)))
 
 
 def run_wave(cases, device, saved):
@@ -87,7 +89,7 @@ def run_wave(cases, device, saved):
             server: pool.submit(warm, server, pair.case.lengths)
             for pairs in groups
             for pair in pairs
-            for server in (pair.context, pair.generation)
+            for server in pair.servers
         }
         await_all_but_the_stuck(started)
         return all([asyncio.run(time_together(pairs, started)) for pairs in groups])

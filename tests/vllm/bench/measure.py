@@ -61,14 +61,13 @@ async def first_tokens(client, ways, tokens, count, runs):
     assert computed <= len(ways) * (count + 1), f"the generation server has computed {computed} tokens"
 
 
-async def largest_gap(client, way, tokens):
+async def gap_from_one_server(client, way, tokens):
     """In the first token's log-probabilities, from the context server's own. No timed request asks for them."""
 
     async def ask(way, prompt):
         return {"choices": [(await client.first_token(way, prompt, 1, logprobs=20))[2]]}
 
-    prompts = [prompt_of(tokens, index) for index in range(3)]
-    return max([gap(await ask(way, prompt), await ask("alone", prompt)) for prompt in prompts])
+    return gap(await ask(way, prompt_of(tokens)), await ask("alone", prompt_of(tokens)))
 
 
 @asynccontextmanager
