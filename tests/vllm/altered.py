@@ -3,10 +3,10 @@
 import torch
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from disagg.connectors.vllm import DisaggConnector, departure, memory, rank
+from disagg.connectors.vllm import DisaggConnector, departures, memory
 
 
-class Checked(departure.Departure):
+class Checked(departures.Departure):
     """It copies each layer as that is let go, and stops the server if the rest of the step changes one."""
 
     def __init__(self, offer, cache):
@@ -15,7 +15,8 @@ class Checked(departure.Departure):
 
     def after_layers(self, step, prefix):
         for layer in self._cache.layers:
-            if layer.group.layers[0] < prefix.layers and layer.name not in self.copies:
+            leaves = layer.group.layers[0] < prefix.layers and (layer.group.per_token or step.with_states)
+            if leaves and layer.name not in self.copies:
                 self.copies[layer.name] = self.bytes_of(layer, step)
         super().after_layers(step, prefix)
 
@@ -37,7 +38,7 @@ class ByLayer(DisaggConnector):
     """Even a test's small layers leave one by one."""
 
     def register_kv_caches(self, kv_caches):
-        departure.LEAST_BYTES, rank.Departure = 1, Checked
+        departures.LEAST_BYTES, departures.Departure = 1, Checked
         super().register_kv_caches(kv_caches)
 
 
@@ -64,7 +65,7 @@ class Spoiled(ByLayer):
             if arrival.done:
                 self.spoil(arrival.request, self._rank.cache.tables(blocks))
                 del self.loads[id]
-        self.loads |= {load.id: (self._rank._arrivals[load.id], load.blocks) for load in orders.loads}
+        self.loads |= {load.id: (self._rank.arrivals._open[load.id], load.blocks) for load in orders.loads}
 
     def spoil(self, request, tables):
         for layer in self._rank.cache.layers:
@@ -100,7 +101,7 @@ class Watching(DisaggConnector):
             print("ahead of the step", flush=True)
 
     def get_transfer_results(self, finished_req_ids):
-        for arrival in self._rank._arrivals.values():
+        for arrival in self._rank.arrivals._open.values():
             for flow in filter(None, list(arrival.transfer.flows.values())):
                 if flow.landed != self.landed and flow.note is None:
                     self.landed = flow.landed

@@ -1,8 +1,8 @@
 """A KV connector for vLLM. `docs/vllm.md` says how to load it.
 
 In vLLM's scheduler, `offers` and `loads` give `orders`. In each of its ranks, `rank` carries them out on the memory
-that `layers` describes, `memory` views and `proof` checks. Each request there is a `departure` or an
-`arrival`, and `notices` tell the scheduler how an arrival stands.
+that `layers` describes, `memory` views and `proof` checks. Its offers are `departures` and its loads are
+`arrivals`, and `notices` tell the scheduler how an arrival stands.
 """
 
 import vllm

@@ -139,17 +139,17 @@ class DisaggConnector(KVConnectorBase_V1, SupportsHMA):
         self._rank.before_forward(kv_connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        assert self._rank
-        self._rank.load(self._get_connector_metadata())
+        if self._rank and self._rank.arrivals:
+            self._rank.arrivals.load(self._get_connector_metadata())
 
     def save_kv_layer(self, layer_name: str, kv_layer: Tensor, attn_metadata: Any, **kwargs: Any) -> None:
         """A full CUDA graph skips this call. Its layers then leave with the step's end."""
-        assert self._rank
-        self._rank.after_layer(layer_name)
+        if self._rank and self._rank.departures:
+            self._rank.departures.after_layer(layer_name)
 
     def wait_for_save(self) -> None:
-        assert self._rank
-        self._rank.after_forward()
+        if self._rank and self._rank.departures:
+            self._rank.departures.after_forward()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         assert self._rank

@@ -64,7 +64,7 @@ class Timed(DisaggConnector):
             note("the last token is queued")
 
     def get_transfer_results(self, finished_req_ids):
-        arrivals = list(self._rank._arrivals.values())
+        arrivals = list(self._rank.arrivals._open.values()) if self._receives else []
         results = super().get_transfer_results(finished_req_ids)
         for arrival in (each for each in arrivals if each.request in results.finished_recving):
             note("commit", arrival.transfer.ended_at)

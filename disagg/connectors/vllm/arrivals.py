@@ -1,12 +1,13 @@
-"""One request's load, on one rank of a generation server."""
+"""The loads of one rank of a generation server."""
 
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
 from disagg.connectors.vllm.memory import Cache
-from disagg.connectors.vllm.notices import Notice, Stage
-from disagg.connectors.vllm.orders import Expect, Load
+from disagg.connectors.vllm.notices import Notice, Outbox, Stage
+from disagg.connectors.vllm.orders import Expect, Load, News, Orders
 from transceiver import Incoming, Incompatible, Receiver, TransceiverError
 
 
@@ -61,3 +62,52 @@ class Arrival:
     def cancel(self) -> None:
         if self.transfer:
             self.transfer.cancel()
+
+
+class Arrivals:
+    def __init__(self, join: Callable[[Callable[[], None]], Receiver], cache: Cache) -> None:
+        """`join` makes the receiver, given what that is to call when a transfer has news."""
+        self._cache = cache
+        self._open: dict[str, Arrival] = {}
+        self._outbox: Outbox | None = None
+        self._receiver = join(self._notify)
+
+    def expect(self, orders: Orders) -> None:
+        for expect in orders.expects:
+            self._outbox = self._outbox or Outbox(expect.inbox)
+            self._open[expect.id] = Arrival(expect, self._receiver, self._cache)
+
+    def load(self, orders: Orders) -> None:
+        """vLLM has queued the clearing of new blocks by now, and the copies follow that."""
+        for load in orders.loads:
+            self._open[load.id].load(load)
+        for id in self._open.keys() & orders.cancels:
+            self._open[id].cancel()
+            # One that is loading is still reported, once its copies have stopped.
+            if self._open[id].began is None:
+                del self._open[id]
+
+    def take_ended(self, news: News) -> list[Arrival]:
+        """It adds this step's notices to `news`."""
+        # A transfer may end at any moment. Read in this order, an end never goes out ahead of its notice.
+        ended = [each for each in self._open.values() if each.began is not None and each.done]
+        for arrival in self._open.values():
+            if (stage := arrival.stage) > arrival.reported:
+                arrival.reported = stage
+                news.notices.append(arrival.notice(stage))
+        for arrival in ended:
+            del self._open[arrival.id]
+        news.expecting = bool(self._open)
+        return ended
+
+    def close(self) -> None:
+        self._receiver.close()
+        if self._outbox:
+            self._outbox.close()
+
+    def _notify(self) -> None:
+        """The receiver calls this on any thread, but on one at a time."""
+        for arrival in list(self._open.values()):
+            if self._outbox and (stage := arrival.stage) > arrival.sent:
+                arrival.sent = stage
+                self._outbox.send(arrival.notice(stage))
