@@ -1,5 +1,8 @@
 """Connectors that a test's vLLM server loads in place of ours, each with one thing changed."""
 
+import time
+from pathlib import Path
+
 import torch
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
@@ -116,6 +119,15 @@ class Distant(Watching):
         orders = super().build_connector_meta(scheduler_output)
         orders.expects = [expect._replace(inbox=f"{expect.inbox}-elsewhere") for expect in orders.expects]
         return orders
+
+
+class Stalling(DisaggConnector):
+    """While its folder has a file named `stall`, a prompt stops after its first thousand tokens."""
+
+    def wait_for_save(self):
+        super().wait_for_save()
+        while any(step.tokens > 1000 for step in self._get_connector_metadata().progress) and Path("stall").exists():
+            time.sleep(0.01)
 
 
 class Rescaled(DisaggConnector):

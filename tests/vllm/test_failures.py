@@ -27,7 +27,7 @@ TIGHT += ("--max-num-batched-tokens", 64, "--long-prefill-token-threshold", 16, 
 def site(open_servers):
     """The lease is so long that it frees nothing here. The last test kills the servers."""
     with open_servers("llama") as servers:
-        context = servers.serve(*TIGHT, connector=role("context"), lease=300)
+        context = servers.serve(*TIGHT, connector=role("context", altered("Stalling")), lease=300)
         generation, spare = (servers.serve(connector=role("generation", altered(name))) for name in GENERATIONS)
         router = servers.front([context.await_start()], [generation.await_start()])
         yield SimpleNamespace(
@@ -111,11 +111,13 @@ def test_a_server_that_is_killed_in_mid_transfer_costs_no_answer(site):
     router = site.servers.front([site.context], [site.generation, site.spare])
     prompt, living = prompt_of(LONG), [site.generation, site.spare]
     for kills_context in (False, True):
+        (stall := site.servers.folder / "stall").touch()
         with ThreadPoolExecutor(1) as pool:
             asked = pool.submit(answer, router, prompt, fresh())
-            eventually(lambda: any(each.metric("vllm:kv_cache_usage_perc") for each in living), pause=0)
+            eventually(lambda: any(each.metric("vllm:kv_cache_usage_perc") for each in living))
             loading = next(each for each in living if each.metric("vllm:kv_cache_usage_perc"))
             (site.context if kills_context else living.pop(living.index(loading))).signal(signal.SIGKILL)
+            stall.unlink()
             check(site, prompt, asked.result(), living[0])
         for server in living if kills_context else (*living, site.context):
             server.await_no_blocks()
