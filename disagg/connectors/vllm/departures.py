@@ -28,14 +28,14 @@ def _prefixes_of(cache: Cache) -> dict[str, Prefix]:
     modules = Counter(layer.group.layers for layer in layers)
     prefixes, tile_bytes, state_bytes = {}, 0, 0
     for layer in layers:
-        views = cache.views[layer.name].values()
+        size = cache.shard.layer_bytes(layer.group)
         if layer.group.per_token:
-            tile_bytes += sum(view[0, 0].nbytes for view in views)
+            tile_bytes += size
             # Another part of the same layer may not have run yet.
             if modules[layer.group.layers] == 1:
                 prefixes[layer.name] = Prefix(layer.group.layers[0] + 1, tile_bytes, state_bytes)
         else:
-            state_bytes += sum(view[0].nbytes for view in views)
+            state_bytes += size
     return prefixes
 
 
