@@ -5,9 +5,10 @@ import gc
 import multiprocessing
 import os
 import signal
+import struct
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from multiprocessing import connection, forkserver, resource_tracker
@@ -19,18 +20,55 @@ from disagg.errors import DisaggError
 from transceiver.codec import Codec
 from transceiver.errors import TransceiverError
 
+_LENGTH = struct.Struct("!I")
+_READ_BYTES = 1 << 16
+
 
 class Pipe:
+    """Each message follows its length. No whole message is ever read ahead, so `end` can be polled for the next."""
+
     def __init__(self, end: connection.Connection, codec: Codec) -> None:
         self.end, self._codec = end, codec
         self._sending = threading.Lock()
+        self._received = bytearray()
 
-    def send(self, message: object) -> None:
+    def pack(self, *messages: object) -> bytes:
+        """What `send` writes."""
+        return b"".join([_LENGTH.pack(len(data)) + data for data in map(self._codec.encode, messages)])
+
+    def send(self, *messages: object) -> None:
+        """They go in one system call, and so wake the reader once."""
+        data = self.pack(*messages)
         with self._sending:
-            self.end.send_bytes(self._codec.encode(message))
+            while data:
+                data = data[os.write(self.end.fileno(), data) :]
 
     def receive(self) -> Any:
-        return self._codec.decode(self.end.recv_bytes())
+        while (missing := self._next_size() - len(self._received)) > 0:
+            self._read(missing)
+        return self._take(self._next_size())
+
+    def receive_ready(self) -> Iterator[Any]:
+        """The messages that one read completes. If `end` is readable, this does not wait."""
+        self._read(_READ_BYTES)
+        while (size := self._next_size()) <= len(self._received):
+            yield self._take(size)
+
+    def _read(self, most: int) -> None:
+        if not (data := os.read(self.end.fileno(), most)):
+            raise EOFError
+        self._received += data
+
+    def _next_size(self) -> int:
+        """The bytes of the next message and its length, as far as they are known."""
+        if len(self._received) < _LENGTH.size:
+            return _LENGTH.size
+        return _LENGTH.size + _LENGTH.unpack_from(self._received)[0]
+
+    def _take(self, size: int) -> Any:
+        data = bytes(self._received[_LENGTH.size : size])
+        del self._received[:size]
+        return self._codec.decode(data)
 
 
 @cache
@@ -93,6 +131,16 @@ class Children:
         if isinstance(message, Crashed):
             self._fail(name, message)
         return message
+
+    def receive_ready(self, name: str) -> Iterator[Any]:
+        """All that a child has sent, once its pipe is readable. A crash raises after the messages before it."""
+        try:
+            for message in self.pipes[name].receive_ready():
+                if isinstance(message, Crashed):
+                    self._fail(name, message)
+                yield message
+        except (EOFError, OSError):
+            self._fail(name)
 
     def close(self) -> None:
         """Children hold nothing that outlasts them, so they are simply killed."""
