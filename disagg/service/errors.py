@@ -4,6 +4,8 @@ from typing import Any
 
 import grpc
 
+MAX_MESSAGE_LENGTH = 1000
+"""Of a failure, as it crosses gRPC."""
 _KEY = "disagg-cause"
 _CODES = {
     "invalid_request": grpc.StatusCode.INVALID_ARGUMENT,
@@ -28,7 +30,12 @@ class Failure(Exception):
     @classmethod
     def of(cls, error: grpc.aio.AioRpcError) -> "Failure":
         cause = next((value for key, value in error.trailing_metadata() or () if key == _KEY), None)
-        return cls(cause, error.details() or "") if cause else cls("worker_lost", "the connection to a worker broke")
+        return cls(cause, error.details() or "") if cause else cls.connection_broke()
+
+    @classmethod
+    def connection_broke(cls) -> "Failure":
+        return cls("worker_lost", "the connection to a worker broke")
 
     async def end_call(self, call: Any) -> None:
-        await call.abort(_CODES.get(self.cause, grpc.StatusCode.ABORTED), str(self)[:1000], ((_KEY, self.cause),))
+        code = _CODES.get(self.cause, grpc.StatusCode.ABORTED)
+        await call.abort(code, str(self)[:MAX_MESSAGE_LENGTH], ((_KEY, self.cause),))

@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from disagg.service.errors import Failure
-from disagg.service.router.peer import Peer
+from disagg.service.mailbox import Mailbox
+from disagg.service.router.peer import Call, Peer
 from disagg.service.router.wire import Grpc
 from disagg.service.rpc import worker_pb2 as pb
 
@@ -27,8 +28,6 @@ class Chunk(NamedTuple):
 
 
 Output = TypeVar("Output", pb.Token, Chunk)
-Events = AsyncGenerator[pb.Event | Output, None]
-"""What one call to one worker yields. It raises `Failure`, and closing it aborts the request."""
 
 
 class Attempt:
@@ -54,31 +53,37 @@ class Attempt:
 
     async def first_token(self, request: pb.GenerateRequest) -> pb.Token:
         async with aclosing(self.tokens(request)) as tokens:
-            return await anext(tokens)
+            return (await anext(tokens))[0]
 
-    def tokens(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.Token, None]:
+    def tokens(self, request: pb.GenerateRequest) -> AsyncGenerator[list[pb.Token], None]:
         """On our own workers."""
         request.prefill.key, context = uuid.uuid4().hex, self.context
         request.sender = _grpc(context).sender(context.status) if context else ""
-        prefill = _grpc(context).events(request.prefill) if context else None
-        return self.run(prefill, _grpc(self.generation).events(request))
+        prefill = partial(_grpc(context).call, request.prefill) if context else None
+        return self.run(prefill, partial(_grpc(self.generation).call, request))
 
-    async def run(self, prefill: Events[Output] | None, generate: Events[Output]) -> AsyncGenerator[Output, None]:
-        """Both calls start at once, so that the transfer overlaps prefill. Closing this aborts both."""
+    async def run(
+        self, prefill: Call[pb.Event] | None, generate: Call[pb.Event | Output]
+    ) -> AsyncGenerator[list[Output], None]:
+        """Yields all the outputs that are waiting.
+
+        Both calls start at once, so that the transfer overlaps prefill. Closing this aborts both.
+        """
         # Once the cache is committed the context worker no longer matters, but its figures come by another call.
-        heard: asyncio.Queue[Any] = asyncio.Queue()
-        reported = asyncio.Event()
+        heard, reported = Mailbox[Any](), asyncio.Event()
+        failures: list[Failure] = []
 
         def hear(peer: Peer, event: pb.Event | Output | Failure) -> None:
             if isinstance(event, Failure):
                 reported.set()
                 if peer is self.generation or not self.committed:
                     self.failed_at = self.failed_at or peer
-                    heard.put_nowait(event)
+                    failures.append(event)
+                    heard.close()
             elif not isinstance(event, pb.Event):
-                heard.put_nowait(event)
+                heard.put(event)
             elif event.HasField("token"):
-                heard.put_nowait(event.token)
+                heard.put(event.token)
             elif event.HasField("committed"):
                 self.committed, self._committed_at = event.committed, time.monotonic()
             elif event.HasField("prefilled"):
@@ -89,15 +94,16 @@ class Attempt:
         try:
             if calls and not self._overlap:
                 await reported.wait()
-            if heard.empty():
+            if not failures:
                 calls.append(self.generation.call(generate, partial(hear, self.generation)))
-            while not isinstance(output := await heard.get(), Failure):
-                if self.context:
+            while outputs := await heard.take():
+                if self.context and not reported.is_set():
                     await reported.wait()
-                yield output
-                if output.last if isinstance(output, Chunk) else output.finish_reason:
+                yield outputs
+                newest = outputs[-1]
+                if newest.last if isinstance(newest, Chunk) else newest.finish_reason:
                     return
-            raise output
+            raise failures[0]
         finally:
             for call in calls:
                 call.cancel()

@@ -2,8 +2,9 @@
 
 import asyncio
 import random
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from functools import partial
 from typing import NamedTuple
 
 from disagg.service.errors import Failure
@@ -20,31 +21,56 @@ from disagg.service.rpc import worker_pb2 as pb
 MAX_LOGPROBS = 1 << 18
 """In one answer that is not streamed. Writing it out holds up the router."""
 _DEFAULT_TOKENS = 16
+_QUICK_TOKENS = 1 << 15
 _seeds = random.SystemRandom()
+
+Emit = Callable[[list[Piece]], Awaitable[None]]
 
 
 class Choice(NamedTuple):
     """The answer must have room for `need.max_tokens`, and gets up to `most_tokens` if its worker has that room."""
 
+    number: int
     request: pb.GenerateRequest
     need: Need
     most_tokens: int
+    new_transcript: Callable[[], Transcript]
 
     @property
     def prompt_tokens(self) -> int:
         return self.need.prompt_tokens
 
-    def run(self, attempt: Attempt) -> AsyncGenerator[pb.Token, None]:
+    async def run(self, attempt: Attempt) -> AsyncGenerator[list[Piece], None]:
+        """Yields the tokens that are waiting, up to the one that completes a stop string."""
         self.request.max_tokens = min(self.most_tokens, attempt.generation.status.max_tokens - self.prompt_tokens)
-        return attempt.tokens(self.request)
+        transcript = self.new_transcript()
+        async with aclosing(attempt.tokens(self.request)) as outputs:
+            async for tokens in outputs:
+                yield [self._piece(token, transcript) for token in tokens if not transcript.stopped]
+                if transcript.stopped:
+                    return
+
+    def _piece(self, token: pb.Token, transcript: Transcript) -> Piece:
+        offset, reason = transcript.length, token.finish_reason
+        text = "" if reason == "stop" else transcript.add(token.id)
+        if reason:
+            text += transcript.finish()
+        return Piece(self.number, token, offset, text, "stop" if transcript.stopped else reason or None)
 
 
 def choices_of(request: Request) -> int:
     return request.n * (len(request.prompt) if isinstance(request, CompletionRequest) else 1)
 
 
+def is_quick(request: Request) -> bool:
+    """Whether it has only token ids, and not too many. A thread would then only delay it."""
+    if not isinstance(request, CompletionRequest) or any(isinstance(each, str) for each in request.prompt):
+        return False
+    return request.n * sum(map(len, request.prompt)) <= _QUICK_TOKENS
+
+
 def prepare(request: Request, language: Language, limits: Limits) -> list[Choice]:
-    """This is slow: run it in a thread."""
+    """Run it in a thread, unless the request `is_quick`."""
     chat = isinstance(request, ChatRequest)
     most = request.max_tokens or min(limits.max_output_tokens, limits.max_output_tokens if chat else _DEFAULT_TOKENS)
     if most > limits.max_output_tokens:
@@ -53,9 +79,11 @@ def prepare(request: Request, language: Language, limits: Limits) -> list[Choice
         message = f"the answer could have over {MAX_LOGPROBS} log-probabilities; stream it, or lower max_tokens"
         raise Failure("invalid_request", message, "logprobs")
     limit = min(limits.max_prompt_tokens or language.context_length, language.context_length - 1)
-    seed, jobs = _seeds.getrandbits(64) if request.seed is None else request.seed, []
+    seed = _seeds.getrandbits(64) if request.seed is None else request.seed
     stops = language.stop_tokens(request.stop) + (language.end_of_turn if chat and not request.ignore_eos else [])
     sampling = {"temperature": request.temperature, "top_p": request.top_p, "top_k": max(request.top_k, 0)}
+    new_transcript = partial(Transcript, language, request.stop, continues=not chat)
+    jobs: list[Choice] = []
     for prompt in _prompts(request, language, limit):
         need = Need(prefix_hashes(tuple(prompt), request.cache_salt), len(prompt), request.max_tokens or 1)
         _check(prompt, need.max_tokens, language, limit)
@@ -64,7 +92,7 @@ def prepare(request: Request, language: Language, limits: Limits) -> list[Choice
         for index in range(request.n):
             prefill.sampling.seed = (seed + (index << 48)) % (1 << 64)
             call = pb.GenerateRequest(prefill=prefill, ignore_eos=request.ignore_eos, stop_tokens=stops)
-            jobs.append(Choice(call, need, min(most, language.context_length - len(prompt))))
+            jobs.append(Choice(len(jobs), call, need, min(most, language.context_length - len(prompt)), new_transcript))
     return jobs
 
 
@@ -89,22 +117,14 @@ def _check(prompt: list[int], max_tokens: int, language: Language, limit: int) -
 
 
 class Completion:
-    def __init__(self, request: Request, language: Language, dispatches: list[Dispatch]) -> None:
-        self._request, self._language, self.dispatches = request, language, dispatches
-        self._pieces: asyncio.Queue[Piece | Exception] = asyncio.Queue()
+    def __init__(self, request: Request, dispatches: list[Dispatch]) -> None:
+        self._request, self.dispatches = request, dispatches
 
-    async def pieces(self) -> AsyncGenerator[Piece, None]:
-        """Of all the choices, as they come. One that fails ends them all, and so does closing this."""
-        tasks = [
-            asyncio.create_task(self._run(index, self._pieces.put_nowait)) for index in range(len(self.dispatches))
-        ]
+    async def run(self, emit: Emit) -> None:
+        """`emit` gets each choice's pieces as they come. A choice that fails ends them all."""
+        tasks = [asyncio.create_task(_follow(dispatch, emit)) for dispatch in self.dispatches]
         try:
-            unfinished = len(tasks)
-            while unfinished:
-                if isinstance(piece := await self._pieces.get(), Exception):
-                    raise piece
-                unfinished -= piece.finish_reason is not None
-                yield piece
+            await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
@@ -115,18 +135,8 @@ class Completion:
         counts = {"prompt_tokens": prompt, "completion_tokens": answer, "total_tokens": prompt + answer}
         return {"usage": counts | {"prompt_tokens_details": {"cached_tokens": sum(d.cached_tokens for d in firsts)}}}
 
-    async def _run(self, index: int, emit: Callable[[Piece | Exception], None]) -> None:
-        transcript = Transcript(self._language, self._request.stop, isinstance(self._request, CompletionRequest))
-        try:
-            async with aclosing(self.dispatches[index].outputs()) as tokens:
-                async for token in tokens:
-                    offset = transcript.length
-                    text = "" if token.finish_reason == "stop" else transcript.add(token.id)
-                    text += transcript.finish() if token.finish_reason else ""
-                    emit(
-                        Piece(index, token, offset, text, "stop" if transcript.stopped else token.finish_reason or None)
-                    )
-                    if transcript.stopped:
-                        return
-        except Exception as error:
-            emit(error)
+
+async def _follow(dispatch: Dispatch, emit: Emit) -> None:
+    async with aclosing(dispatch.outputs()) as outputs:
+        async for pieces in outputs:
+            await emit(pieces)

@@ -30,7 +30,7 @@ class Job(Protocol):
     def prompt_tokens(self) -> int: ...
 
     def run(self, attempt: Attempt) -> AsyncGenerator[Any, None]:
-        """It yields tokens, or chunks."""
+        """It yields chunks, or lists with an item for each token."""
 
 
 class Dispatch:
@@ -64,10 +64,10 @@ class Dispatch:
             try:
                 async with aclosing(self._job.run(attempt)) as outputs:
                     async for output in outputs:
-                        tokens, whole = (output.tokens, output.whole) if isinstance(output, Chunk) else (1, False)
                         if not begun:
-                            self._began(attempt, timed=not whole)
+                            self._began(attempt, timed=not (isinstance(output, Chunk) and output.whole))
                         begun = True
+                        tokens = output.tokens if isinstance(output, Chunk) else len(output)
                         self.generated += tokens
                         self._metrics.generated_tokens.inc(tokens)
                         yield output

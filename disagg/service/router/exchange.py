@@ -1,9 +1,7 @@
 """The bytes of one HTTP request and its answer. A client that is slow to send or to read holds nothing for long."""
 
 import asyncio
-import json
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from aiohttp import web
@@ -13,6 +11,8 @@ from disagg.service.router import replies
 from disagg.sizes import show_size
 
 CLIENT_SECONDS, _POLL_SECONDS = 60, 0.01
+_FITS_BYTES = 1 << 14
+"""Well under the 64 KiB that a connection buffers before a write has to wait."""
 _STREAM = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
@@ -70,17 +70,23 @@ class Exchange:
         except TimeoutError:
             raise Failure("too_slow", f"the body did not arrive in {CLIENT_SECONDS} s") from None
 
-    async def send(self, event: replies.Json | str) -> None:
-        data = event if isinstance(event, str) else json.dumps(event, separators=(",", ":"))
-        await self.write(f"data: {data}\n\n".encode())
+    async def send(self, event: replies.Json) -> None:
+        await self.write(replies.event(event))
 
     async def write(self, events: bytes) -> None:
         """The headers wait for the first event, so that an earlier failure still gets its status."""
-        async with self._writing():
+        try:
             if self._stream is None:
                 self._stream = web.StreamResponse(headers=_STREAM | self._headers)
                 await self._stream.prepare(self._http)
-            await self._stream.write(events)
+            # A timer costs as much as the write, and nearly every write has no need of one.
+            if self._buffered_bytes() + len(events) < _FITS_BYTES:
+                await self._stream.write(events)
+            else:
+                async with asyncio.timeout(CLIENT_SECONDS):
+                    await self._stream.write(events)
+        except (TimeoutError, ConnectionError):
+            raise self._hang_up() from None
 
     async def end(self, outcome: Outcome | Failure) -> None:
         outcome = outcome.answer if isinstance(outcome, Refused) else outcome
@@ -92,28 +98,30 @@ class Exchange:
         elif self._stream is not None:
             if isinstance(outcome, Failure):
                 await self.send(replies.error(outcome)[1])
-            await self.send("[DONE]")
+            await self.write(b"data: [DONE]\n\n")
         elif isinstance(outcome, Failure):
             self._stream = refusal(outcome, self._headers)
         else:
             self._stream = web.json_response(outcome, headers=self._headers)
-        async with self._writing():
-            await self.response.prepare(self._http)
-            await self.response.write_eof()
-            # The process may exit next, and only what the kernel has taken outlives it.
-            while self._http.transport and self._http.transport.get_write_buffer_size():
-                await asyncio.sleep(_POLL_SECONDS)
+        try:
+            async with asyncio.timeout(CLIENT_SECONDS):
+                await self.response.prepare(self._http)
+                await self.response.write_eof()
+                # The process may exit next, and only what the kernel has taken outlives it.
+                while self._buffered_bytes():
+                    await asyncio.sleep(_POLL_SECONDS)
+        except (TimeoutError, ConnectionError):
+            raise self._hang_up() from None
 
     @property
     def response(self) -> web.StreamResponse:
         return web.Response(status=500) if self._stream is None else self._stream
 
-    @asynccontextmanager
-    async def _writing(self) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(CLIENT_SECONDS):
-                yield
-        except (TimeoutError, ConnectionError):
-            if self._http.transport:
-                self._http.transport.abort()
-            raise Failure("client_left", "the client has gone, or does not read") from None
+    def _buffered_bytes(self) -> int:
+        transport = self._http.transport
+        return transport.get_write_buffer_size() if transport else 0
+
+    def _hang_up(self) -> Failure:
+        if self._http.transport:
+            self._http.transport.abort()
+        return Failure("client_left", "the client has gone, or does not read")

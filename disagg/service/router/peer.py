@@ -3,8 +3,7 @@
 import asyncio
 import time
 from collections import OrderedDict
-from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from disagg.engine.roles import Role
@@ -19,6 +18,8 @@ POLL_SECONDS = 0.5
 _BLOCK_TOKENS, _REMEMBERED_BLOCKS = 16, 1 << 16
 
 Event = TypeVar("Event")
+Call = Callable[[Callable[[Event], None]], Awaitable[None]]
+"""One call to one worker, which gives each event to its argument. It raises `Failure`, and cancelling it aborts it."""
 
 
 def prefix_hashes(prompt: tuple[int, ...] | bytes, salt: str = "", block: int = _BLOCK_TOKENS) -> list[int]:
@@ -76,14 +77,12 @@ class Peer:
         while len(self._prefixes) > _REMEMBERED_BLOCKS:
             self._prefixes.popitem(last=False)
 
-    def call(self, events: AsyncGenerator[Event, None], hear: Callable[[Event | Failure], None]) -> asyncio.Task[None]:
+    def call(self, call: Call[Event], hear: Callable[[Event | Failure], None]) -> asyncio.Task[None]:
         """`hear` gets each event, and a failure if there is one. Cancelling the task aborts the request."""
 
         async def listen() -> None:
             try:
-                async with aclosing(events):
-                    async for event in events:
-                        hear(event)
+                await call(hear)
             except Failure as failure:
                 if failure.cause == "worker_lost" and not self.problem:
                     self._note("a call to it has failed")  # Until its next status.

@@ -1,9 +1,12 @@
 """OpenAI's forms for an answer, a chunk of one, and an error."""
 
+import json
 import time
 import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+
+import msgspec
 
 from disagg.service.errors import Failure
 from disagg.service.router.requests import ChatRequest, Request
@@ -25,6 +28,8 @@ _STATUS = {
     **dict.fromkeys(("not_a_number", "internal_error"), 500),
 }
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_encode = msgspec.json.Encoder().encode
+_encode_escaped = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def error(failure: Failure) -> tuple[int, Json]:
@@ -32,6 +37,17 @@ def error(failure: Failure) -> tuple[int, Json]:
     code = "context_length_exceeded" if failure.cause == "too_long" else failure.cause
     kind = _TYPES.get(status, "invalid_request_error")
     return status, {"error": {"message": str(failure), "type": kind, "param": failure.parameter, "code": code}}
+
+
+def event(data: Json) -> bytes:
+    """A server-sent event. It is ASCII, since some clients split lines at Unicode's other line ends too."""
+    try:
+        encoded = _encode(data)
+    except UnicodeEncodeError:  # An error may quote half of a surrogate pair.
+        encoded = b""
+    if not encoded or not encoded.isascii():
+        encoded = _encode_escaped(data).encode()
+    return b"data: %b\n\n" % encoded
 
 
 def new_id(chat: bool) -> str:
@@ -52,26 +68,44 @@ class Reply:
     def __init__(self, id: str, request: Request, language: Language) -> None:
         self._request, self._language, self._chat = request, language, isinstance(request, ChatRequest)
         self._head = {"id": id, "created": int(time.time()), "model": request.model}
+        self._chunk = self._head | {"object": "chat.completion.chunk" if self._chat else "text_completion"}
+        self._chunk |= {"choices": [], "usage": None} if request.stream_options.include_usage else {"choices": []}
+        self._with_ids = request.return_token_ids or language.tokenizer is None
+        self._with_logprobs = request.top is not None
         self._begun: set[int] = set()
 
     def whole(self, choices: Sequence[Sequence[Piece]], usage: Json) -> Json:
         kind = "chat.completion" if self._chat else "text_completion"
-        return self._head | {"object": kind, "choices": [self._choice(each, "message") for each in choices], **usage}
+        texts = ["".join(piece.text for piece in pieces) for pieces in choices]
+        written = [self._choice(pieces, text, "message") for pieces, text in zip(choices, texts, strict=True)]
+        return self._head | {"object": kind, "choices": written, **usage}
 
-    def chunk(self, pieces: Sequence[Piece], usage: Json | None = None) -> Json:
-        kind = "chat.completion.chunk" if self._chat else "text_completion"
-        usage = usage or ({"usage": None} if self._request.stream_options.include_usage else {})
-        return self._head | {"object": kind, "choices": [self._choice([piece], "delta") for piece in pieces], **usage}
+    def events(self, pieces: Sequence[Piece]) -> bytes:
+        """One for each piece."""
+        events = []
+        for piece in pieces:
+            self._chunk["choices"] = [self._choice([piece], piece.text, "delta")]
+            events.append(event(self._chunk))
+        return b"".join(events)
 
-    def _choice(self, pieces: Sequence[Piece], field: str) -> Json:
-        index, text = pieces[0].choice, "".join(piece.text for piece in pieces)
-        role = {} if index in self._begun else {"role": "assistant"}
-        self._begun.add(index)
-        choice = {"index": index, **({field: role | {"content": text}} if self._chat else {"text": text})}
-        if self._request.return_token_ids or self._language.tokenizer is None:
+    def last_chunk(self, usage: Json) -> Json:
+        return self._chunk | {"choices": [], **usage}
+
+    def _choice(self, pieces: Sequence[Piece], text: str, field: str) -> Json:
+        last = pieces[-1]
+        choice: Json = {"index": last.choice}
+        if not self._chat:
+            choice["text"] = text
+        elif last.choice in self._begun:
+            choice[field] = {"content": text}
+        else:
+            choice[field] = {"role": "assistant", "content": text}
+            self._begun.add(last.choice)
+        if self._with_ids:
             choice["token_ids"] = [piece.token.id for piece in pieces]
-        logprobs = None if self._request.top is None else self._logprobs(pieces)
-        return choice | {"logprobs": logprobs, "finish_reason": pieces[-1].finish_reason}
+        choice["logprobs"] = self._logprobs(pieces) if self._with_logprobs else None
+        choice["finish_reason"] = last.finish_reason
+        return choice
 
     def _logprobs(self, pieces: Sequence[Piece]) -> Json:
         tokens = [piece.token for piece in pieces]

@@ -4,6 +4,7 @@ import difflib
 import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+import msgspec
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from disagg.service.errors import Failure
@@ -13,6 +14,14 @@ _Text = Annotated[str, Field(max_length=1 << 30)]
 """A constraint makes pydantic check that the text is valid Unicode."""
 _Count = Annotated[int, Field(ge=1, lt=1 << 31)]
 _TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+
+
+def _parse(body: bytes) -> Any:
+    try:
+        return msgspec.json.decode(body)
+    except ValueError:
+        # This is several times slower, but it takes more, such as a byte-order mark, and names a fault more exactly.
+        return json.loads(body)
 
 
 class _Form(BaseModel):
@@ -62,7 +71,7 @@ class Request(_Form):
     @classmethod
     def read(cls, body: bytes) -> Self:
         try:
-            given = json.loads(body)
+            given = _parse(body)
         except (ValueError, RecursionError) as error:
             raise Failure("invalid_request", f"the body is not valid JSON: {error}") from error
         try:

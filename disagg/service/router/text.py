@@ -154,6 +154,8 @@ class Transcript:
 
     def _release(self, new: str) -> str:
         self.length += len(new)
+        if not self._stops:
+            return new
         text = self._held + new
         if found := [(text.index(stop) + len(stop), text.index(stop)) for stop in self._stops if stop in text]:
             self.stopped = True

@@ -2,12 +2,12 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
+from copy import deepcopy
 from functools import partial
 
 from disagg.service.router import replies
 from disagg.service.router.api import Asked, Dispatcher, Limits, unknown_model
-from disagg.service.router.completion import Completion, choices_of, prepare
+from disagg.service.router.completion import Completion, choices_of, is_quick, prepare
 from disagg.service.router.exchange import Exchange, Outcome
 from disagg.service.router.requests import ChatRequest, CompletionRequest, Request
 from disagg.service.router.text import Language
@@ -31,18 +31,27 @@ class WorkersApi:
         return Asked(choices_of(request), partial(self._answer, request))
 
     async def _answer(self, request: Request, exchange: Exchange, dispatch: Dispatcher) -> Outcome:
-        jobs = await asyncio.wrap_future(self._tokenizing.submit(prepare, request, self._language, self._limits))
-        completion = Completion(request, self._language, list(map(dispatch, jobs)))
+        if is_quick(request):
+            jobs = prepare(request, self._language, self._limits)
+        else:
+            jobs = await asyncio.wrap_future(self._tokenizing.submit(prepare, request, self._language, self._limits))
+        completion = Completion(request, list(map(dispatch, jobs)))
         reply = replies.Reply(exchange.id, request, self._language)
-        choices: list[list[replies.Piece]] = [[] for _ in jobs]
-        async with aclosing(completion.pieces()) as pieces:
-            async for piece in pieces:
-                if request.stream:
-                    await exchange.send(reply.chunk([piece]))
-                else:
-                    choices[piece.choice].append(piece)
         if not request.stream:
-            return await asyncio.to_thread(reply.whole, choices, completion.usage())
+            return await _whole(completion, reply)
+        await completion.run(lambda pieces: exchange.write(reply.events(pieces)))
         if request.stream_options.include_usage:
-            await exchange.send(reply.chunk([], completion.usage()))
+            await exchange.send(reply.last_chunk(completion.usage()))
         return None
+
+
+async def _whole(completion: Completion, reply: replies.Reply) -> replies.Json:
+    choices: list[list[replies.Piece]] = [[] for _ in completion.dispatches]
+
+    async def keep(pieces: list[replies.Piece]) -> None:
+        for piece in pieces:
+            # The token itself would keep its whole message alive, with the tokens of every other request.
+            choices[piece.choice].append(piece._replace(token=deepcopy(piece.token)))
+
+    await completion.run(keep)
+    return await asyncio.to_thread(reply.whole, choices, completion.usage())

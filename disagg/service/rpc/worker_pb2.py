@@ -24,15 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64isagg/service/rpc/worker.proto\x12\tdisagg.v1\"p\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\x12\n\x05top_p\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x14\n\x0ctop_logprobs\x18\x05 \x01(\rB\x08\n\x06_top_p\"b\n\x0ePrefillRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x03(\r\x12\x0c\n\x04salt\x18\x03 \x01(\t\x12%\n\x08sampling\x18\x04 \x01(\x0b\x32\x13.disagg.v1.Sampling\"\x8a\x01\n\x0fGenerateRequest\x12*\n\x07prefill\x18\x01 \x01(\x0b\x32\x19.disagg.v1.PrefillRequest\x12\x0e\n\x06sender\x18\x02 \x01(\t\x12\x12\n\nmax_tokens\x18\x03 \x01(\r\x12\x12\n\nignore_eos\x18\x04 \x01(\x08\x12\x13\n\x0bstop_tokens\x18\x05 \x03(\r\"\x88\x01\n\x05\x45vent\x12)\n\tprefilled\x18\x01 \x01(\x0b\x32\x14.disagg.v1.PrefilledH\x00\x12)\n\tcommitted\x18\x02 \x01(\x0b\x32\x14.disagg.v1.CommittedH\x00\x12!\n\x05token\x18\x03 \x01(\x0b\x32\x10.disagg.v1.TokenH\x00\x42\x06\n\x04kind\"K\n\tPrefilled\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12\x16\n\x0equeued_seconds\x18\x02 \x01(\x01\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\"q\n\tCommitted\x12\x13\n\x0bkept_tokens\x18\x01 \x01(\r\x12\x1e\n\x05\x66lows\x18\x02 \x03(\x0b\x32\x0f.disagg.v1.Flow\x12\x17\n\x0fwaiting_seconds\x18\x03 \x01(\x01\x12\x16\n\x0emoving_seconds\x18\x04 \x01(\x01\"t\n\x04\x46low\x12\x0e\n\x06source\x18\x01 \x01(\r\x12\x13\n\x0b\x64\x65stination\x18\x02 \x01(\r\x12\r\n\x05route\x18\x03 \x01(\t\x12\x11\n\ttransport\x18\x04 \x01(\t\x12\x10\n\x08kv_bytes\x18\x05 \x01(\x04\x12\x13\n\x0bstate_bytes\x18\x06 \x01(\x04\"b\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x01\x12\x15\n\rfinish_reason\x18\x05 \x01(\t\"\x1b\n\x0c\x41\x62ortRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\"\x1b\n\nAbortReply\x12\r\n\x05\x66ound\x18\x01 \x01(\x08\"\x0f\n\rStatusRequest\"\xaf\x02\n\x0bStatusReply\x12\x1d\n\x04role\x18\x01 \x01(\x0e\x32\x0f.disagg.v1.Role\x12\x0e\n\x06layout\x18\x02 \x01(\t\x12\x10\n\x08\x64raining\x18\x03 \x01(\x08\x12\x10\n\x08instance\x18\x04 \x01(\t\x12\x0e\n\x06sender\x18\x05 \x01(\t\x12\x10\n\x08identity\x18\x06 \x01(\t\x12\x14\n\x0csecret_names\x18\x07 \x03(\t\x12\x12\n\nvocabulary\x18\x08 \x01(\t\x12\x12\n\nmax_tokens\x18\t \x01(\r\x12\x10\n\x08requests\x18\n \x01(\r\x12\x1d\n\x04pool\x18\x0b \x01(\x0b\x32\x0f.disagg.v1.Pool\x12!\n\x06\x62uffer\x18\x0c \x01(\x0b\x32\x11.disagg.v1.Buffer\x12\x19\n\x11rejected_messages\x18\r \x01(\x04\"H\n\x04Pool\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x01 \x01(\x04\x12\x12\n\nlive_bytes\x18\x02 \x01(\x04\x12\x14\n\x0c\x63\x61\x63hed_bytes\x18\x03 \x01(\x04\"H\n\x06\x42uffer\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x01 \x01(\x04\x12\x12\n\nused_bytes\x18\x02 \x01(\x04\x12\x12\n\npeak_bytes\x18\x03 \x01(\x04\"\x0e\n\x0c\x44rainRequest\"\x0c\n\nDrainReply*9\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x43ONTEXT\x10\x01\x12\x0e\n\nGENERATION\x10\x02\x32\xac\x02\n\x06Worker\x12\x38\n\x07Prefill\x12\x19.disagg.v1.PrefillRequest\x1a\x10.disagg.v1.Event0\x01\x12:\n\x08Generate\x12\x1a.disagg.v1.GenerateRequest\x1a\x10.disagg.v1.Event0\x01\x12\x37\n\x05\x41\x62ort\x12\x17.disagg.v1.AbortRequest\x1a\x15.disagg.v1.AbortReply\x12:\n\x06Status\x12\x18.disagg.v1.StatusRequest\x1a\x16.disagg.v1.StatusReply\x12\x37\n\x05\x44rain\x12\x17.disagg.v1.DrainRequest\x1a\x15.disagg.v1.DrainReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64isagg/service/rpc/worker.proto\x12\tdisagg.v1\"p\n\x08Sampling\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\x12\n\x05top_p\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x0c\n\x04seed\x18\x04 \x01(\x04\x12\x14\n\x0ctop_logprobs\x18\x05 \x01(\rB\x08\n\x06_top_p\"b\n\x0ePrefillRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0e\n\x06prompt\x18\x02 \x03(\r\x12\x0c\n\x04salt\x18\x03 \x01(\t\x12%\n\x08sampling\x18\x04 \x01(\x0b\x32\x13.disagg.v1.Sampling\"\x8a\x01\n\x0fGenerateRequest\x12*\n\x07prefill\x18\x01 \x01(\x0b\x32\x19.disagg.v1.PrefillRequest\x12\x0e\n\x06sender\x18\x02 \x01(\t\x12\x12\n\nmax_tokens\x18\x03 \x01(\r\x12\x12\n\nignore_eos\x18\x04 \x01(\x08\x12\x13\n\x0bstop_tokens\x18\x05 \x03(\r\"\xb8\x01\n\x05\x45vent\x12)\n\tprefilled\x18\x01 \x01(\x0b\x32\x14.disagg.v1.PrefilledH\x00\x12)\n\tcommitted\x18\x02 \x01(\x0b\x32\x14.disagg.v1.CommittedH\x00\x12!\n\x05token\x18\x03 \x01(\x0b\x32\x10.disagg.v1.TokenH\x00\x12!\n\x05\x65nded\x18\x04 \x01(\x0b\x32\x10.disagg.v1.EndedH\x00\x12\x0b\n\x03key\x18\x05 \x01(\tB\x06\n\x04kind\"\x96\x01\n\x04\x43\x61ll\x12,\n\x07prefill\x18\x01 \x01(\x0b\x32\x19.disagg.v1.PrefillRequestH\x00\x12.\n\x08generate\x18\x02 \x01(\x0b\x32\x1a.disagg.v1.GenerateRequestH\x00\x12(\n\x05\x61\x62ort\x18\x03 \x01(\x0b\x32\x17.disagg.v1.AbortRequestH\x00\x42\x06\n\x04kind\"*\n\x06\x45vents\x12 \n\x06\x65vents\x18\x01 \x03(\x0b\x32\x10.disagg.v1.Event\"%\n\x05\x45nded\x12\r\n\x05\x63\x61use\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"K\n\tPrefilled\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12\x16\n\x0equeued_seconds\x18\x02 \x01(\x01\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\"q\n\tCommitted\x12\x13\n\x0bkept_tokens\x18\x01 \x01(\r\x12\x1e\n\x05\x66lows\x18\x02 \x03(\x0b\x32\x0f.disagg.v1.Flow\x12\x17\n\x0fwaiting_seconds\x18\x03 \x01(\x01\x12\x16\n\x0emoving_seconds\x18\x04 \x01(\x01\"t\n\x04\x46low\x12\x0e\n\x06source\x18\x01 \x01(\r\x12\x13\n\x0b\x64\x65stination\x18\x02 \x01(\r\x12\r\n\x05route\x18\x03 \x01(\t\x12\x11\n\ttransport\x18\x04 \x01(\t\x12\x10\n\x08kv_bytes\x18\x05 \x01(\x04\x12\x13\n\x0bstate_bytes\x18\x06 \x01(\x04\"b\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x01\x12\x15\n\rfinish_reason\x18\x05 \x01(\t\"\x1b\n\x0c\x41\x62ortRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\"\x1b\n\nAbortReply\x12\r\n\x05\x66ound\x18\x01 \x01(\x08\"\x0f\n\rStatusRequest\"\xc4\x02\n\x0bStatusReply\x12\x1d\n\x04role\x18\x01 \x01(\x0e\x32\x0f.disagg.v1.Role\x12\x0e\n\x06layout\x18\x02 \x01(\t\x12\x10\n\x08\x64raining\x18\x03 \x01(\x08\x12\x10\n\x08instance\x18\x04 \x01(\t\x12\x0e\n\x06sender\x18\x05 \x01(\t\x12\x10\n\x08identity\x18\x06 \x01(\t\x12\x14\n\x0csecret_names\x18\x07 \x03(\t\x12\x12\n\nvocabulary\x18\x08 \x01(\t\x12\x12\n\nmax_tokens\x18\t \x01(\r\x12\x10\n\x08requests\x18\n \x01(\r\x12\x1d\n\x04pool\x18\x0b \x01(\x0b\x32\x0f.disagg.v1.Pool\x12!\n\x06\x62uffer\x18\x0c \x01(\x0b\x32\x11.disagg.v1.Buffer\x12\x19\n\x11rejected_messages\x18\r \x01(\x04\x12\x13\n\x0bmultiplexes\x18\x0e \x01(\x08\"H\n\x04Pool\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x01 \x01(\x04\x12\x12\n\nlive_bytes\x18\x02 \x01(\x04\x12\x14\n\x0c\x63\x61\x63hed_bytes\x18\x03 \x01(\x04\"H\n\x06\x42uffer\x12\x16\n\x0e\x63\x61pacity_bytes\x18\x01 \x01(\x04\x12\x12\n\nused_bytes\x18\x02 \x01(\x04\x12\x12\n\npeak_bytes\x18\x03 \x01(\x04\"\x0e\n\x0c\x44rainRequest\"\x0c\n\nDrainReply*9\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0b\n\x07\x43ONTEXT\x10\x01\x12\x0e\n\nGENERATION\x10\x02\x32\xac\x02\n\x06Worker\x12\x38\n\x07Prefill\x12\x19.disagg.v1.PrefillRequest\x1a\x10.disagg.v1.Event0\x01\x12:\n\x08Generate\x12\x1a.disagg.v1.GenerateRequest\x1a\x10.disagg.v1.Event0\x01\x12\x37\n\x05\x41\x62ort\x12\x17.disagg.v1.AbortRequest\x1a\x15.disagg.v1.AbortReply\x12:\n\x06Status\x12\x18.disagg.v1.StatusRequest\x1a\x16.disagg.v1.StatusReply\x12\x37\n\x05\x44rain\x12\x17.disagg.v1.DrainRequest\x1a\x15.disagg.v1.DrainReply2B\n\x0bMultiplexer\x12\x33\n\tMultiplex\x12\x0f.disagg.v1.Call\x1a\x11.disagg.v1.Events(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'disagg.service.rpc.worker_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ROLE']._serialized_start=1509
-  _globals['_ROLE']._serialized_end=1566
+  _globals['_ROLE']._serialized_start=1814
+  _globals['_ROLE']._serialized_end=1871
   _globals['_SAMPLING']._serialized_start=46
   _globals['_SAMPLING']._serialized_end=158
   _globals['_PREFILLREQUEST']._serialized_start=160
@@ -40,31 +40,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GENERATEREQUEST']._serialized_start=261
   _globals['_GENERATEREQUEST']._serialized_end=399
   _globals['_EVENT']._serialized_start=402
-  _globals['_EVENT']._serialized_end=538
-  _globals['_PREFILLED']._serialized_start=540
-  _globals['_PREFILLED']._serialized_end=615
-  _globals['_COMMITTED']._serialized_start=617
-  _globals['_COMMITTED']._serialized_end=730
-  _globals['_FLOW']._serialized_start=732
-  _globals['_FLOW']._serialized_end=848
-  _globals['_TOKEN']._serialized_start=850
-  _globals['_TOKEN']._serialized_end=948
-  _globals['_ABORTREQUEST']._serialized_start=950
-  _globals['_ABORTREQUEST']._serialized_end=977
-  _globals['_ABORTREPLY']._serialized_start=979
-  _globals['_ABORTREPLY']._serialized_end=1006
-  _globals['_STATUSREQUEST']._serialized_start=1008
-  _globals['_STATUSREQUEST']._serialized_end=1023
-  _globals['_STATUSREPLY']._serialized_start=1026
-  _globals['_STATUSREPLY']._serialized_end=1329
-  _globals['_POOL']._serialized_start=1331
-  _globals['_POOL']._serialized_end=1403
-  _globals['_BUFFER']._serialized_start=1405
-  _globals['_BUFFER']._serialized_end=1477
-  _globals['_DRAINREQUEST']._serialized_start=1479
-  _globals['_DRAINREQUEST']._serialized_end=1493
-  _globals['_DRAINREPLY']._serialized_start=1495
-  _globals['_DRAINREPLY']._serialized_end=1507
-  _globals['_WORKER']._serialized_start=1569
-  _globals['_WORKER']._serialized_end=1869
+  _globals['_EVENT']._serialized_end=586
+  _globals['_CALL']._serialized_start=589
+  _globals['_CALL']._serialized_end=739
+  _globals['_EVENTS']._serialized_start=741
+  _globals['_EVENTS']._serialized_end=783
+  _globals['_ENDED']._serialized_start=785
+  _globals['_ENDED']._serialized_end=822
+  _globals['_PREFILLED']._serialized_start=824
+  _globals['_PREFILLED']._serialized_end=899
+  _globals['_COMMITTED']._serialized_start=901
+  _globals['_COMMITTED']._serialized_end=1014
+  _globals['_FLOW']._serialized_start=1016
+  _globals['_FLOW']._serialized_end=1132
+  _globals['_TOKEN']._serialized_start=1134
+  _globals['_TOKEN']._serialized_end=1232
+  _globals['_ABORTREQUEST']._serialized_start=1234
+  _globals['_ABORTREQUEST']._serialized_end=1261
+  _globals['_ABORTREPLY']._serialized_start=1263
+  _globals['_ABORTREPLY']._serialized_end=1290
+  _globals['_STATUSREQUEST']._serialized_start=1292
+  _globals['_STATUSREQUEST']._serialized_end=1307
+  _globals['_STATUSREPLY']._serialized_start=1310
+  _globals['_STATUSREPLY']._serialized_end=1634
+  _globals['_POOL']._serialized_start=1636
+  _globals['_POOL']._serialized_end=1708
+  _globals['_BUFFER']._serialized_start=1710
+  _globals['_BUFFER']._serialized_end=1782
+  _globals['_DRAINREQUEST']._serialized_start=1784
+  _globals['_DRAINREQUEST']._serialized_end=1798
+  _globals['_DRAINREPLY']._serialized_start=1800
+  _globals['_DRAINREPLY']._serialized_end=1812
+  _globals['_WORKER']._serialized_start=1874
+  _globals['_WORKER']._serialized_end=2174
+  _globals['_MULTIPLEXER']._serialized_start=2176
+  _globals['_MULTIPLEXER']._serialized_end=2242
 # @@protoc_insertion_point(module_scope)

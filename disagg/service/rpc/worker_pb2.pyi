@@ -57,14 +57,42 @@ class GenerateRequest(_message.Message):
     def __init__(self, prefill: _Optional[_Union[PrefillRequest, _Mapping]] = ..., sender: _Optional[str] = ..., max_tokens: _Optional[int] = ..., ignore_eos: _Optional[bool] = ..., stop_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Event(_message.Message):
-    __slots__ = ("prefilled", "committed", "token")
+    __slots__ = ("prefilled", "committed", "token", "ended", "key")
     PREFILLED_FIELD_NUMBER: _ClassVar[int]
     COMMITTED_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
     prefilled: Prefilled
     committed: Committed
     token: Token
-    def __init__(self, prefilled: _Optional[_Union[Prefilled, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ...) -> None: ...
+    ended: Ended
+    key: str
+    def __init__(self, prefilled: _Optional[_Union[Prefilled, _Mapping]] = ..., committed: _Optional[_Union[Committed, _Mapping]] = ..., token: _Optional[_Union[Token, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ..., key: _Optional[str] = ...) -> None: ...
+
+class Call(_message.Message):
+    __slots__ = ("prefill", "generate", "abort")
+    PREFILL_FIELD_NUMBER: _ClassVar[int]
+    GENERATE_FIELD_NUMBER: _ClassVar[int]
+    ABORT_FIELD_NUMBER: _ClassVar[int]
+    prefill: PrefillRequest
+    generate: GenerateRequest
+    abort: AbortRequest
+    def __init__(self, prefill: _Optional[_Union[PrefillRequest, _Mapping]] = ..., generate: _Optional[_Union[GenerateRequest, _Mapping]] = ..., abort: _Optional[_Union[AbortRequest, _Mapping]] = ...) -> None: ...
+
+class Events(_message.Message):
+    __slots__ = ("events",)
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    events: _containers.RepeatedCompositeFieldContainer[Event]
+    def __init__(self, events: _Optional[_Iterable[_Union[Event, _Mapping]]] = ...) -> None: ...
+
+class Ended(_message.Message):
+    __slots__ = ("cause", "error")
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    cause: str
+    error: str
+    def __init__(self, cause: _Optional[str] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Prefilled(_message.Message):
     __slots__ = ("cached_tokens", "queued_seconds", "seconds")
@@ -135,7 +163,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("role", "layout", "draining", "instance", "sender", "identity", "secret_names", "vocabulary", "max_tokens", "requests", "pool", "buffer", "rejected_messages")
+    __slots__ = ("role", "layout", "draining", "instance", "sender", "identity", "secret_names", "vocabulary", "max_tokens", "requests", "pool", "buffer", "rejected_messages", "multiplexes")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
@@ -149,6 +177,7 @@ class StatusReply(_message.Message):
     POOL_FIELD_NUMBER: _ClassVar[int]
     BUFFER_FIELD_NUMBER: _ClassVar[int]
     REJECTED_MESSAGES_FIELD_NUMBER: _ClassVar[int]
+    MULTIPLEXES_FIELD_NUMBER: _ClassVar[int]
     role: Role
     layout: str
     draining: bool
@@ -162,7 +191,8 @@ class StatusReply(_message.Message):
     pool: Pool
     buffer: Buffer
     rejected_messages: int
-    def __init__(self, role: _Optional[_Union[Role, str]] = ..., layout: _Optional[str] = ..., draining: _Optional[bool] = ..., instance: _Optional[str] = ..., sender: _Optional[str] = ..., identity: _Optional[str] = ..., secret_names: _Optional[_Iterable[str]] = ..., vocabulary: _Optional[str] = ..., max_tokens: _Optional[int] = ..., requests: _Optional[int] = ..., pool: _Optional[_Union[Pool, _Mapping]] = ..., buffer: _Optional[_Union[Buffer, _Mapping]] = ..., rejected_messages: _Optional[int] = ...) -> None: ...
+    multiplexes: bool
+    def __init__(self, role: _Optional[_Union[Role, str]] = ..., layout: _Optional[str] = ..., draining: _Optional[bool] = ..., instance: _Optional[str] = ..., sender: _Optional[str] = ..., identity: _Optional[str] = ..., secret_names: _Optional[_Iterable[str]] = ..., vocabulary: _Optional[str] = ..., max_tokens: _Optional[int] = ..., requests: _Optional[int] = ..., pool: _Optional[_Union[Pool, _Mapping]] = ..., buffer: _Optional[_Union[Buffer, _Mapping]] = ..., rejected_messages: _Optional[int] = ..., multiplexes: _Optional[bool] = ...) -> None: ...
 
 class Pool(_message.Message):
     __slots__ = ("capacity_bytes", "live_bytes", "cached_bytes")

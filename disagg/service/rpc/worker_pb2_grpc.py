@@ -270,3 +270,83 @@ class Worker:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class MultiplexerStub:
+    """Any number of Prefill and Generate calls in one stream. gRPC's cost is by the message, and here one message has the
+    tokens of a whole step. A worker has this service if its status says `multiplexes`.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Multiplex = channel.stream_stream(
+                '/disagg.v1.Multiplexer/Multiplex',
+                request_serializer=disagg_dot_service_dot_rpc_dot_worker__pb2.Call.SerializeToString,
+                response_deserializer=disagg_dot_service_dot_rpc_dot_worker__pb2.Events.FromString,
+                _registered_method=True)
+
+
+class MultiplexerServicer:
+    """Any number of Prefill and Generate calls in one stream. gRPC's cost is by the message, and here one message has the
+    tokens of a whole step. A worker has this service if its status says `multiplexes`.
+    """
+
+    def Multiplex(self, request_iterator, context):
+        """Each call gets the events that it would get from `Worker`, and then `ended`. Cancelling the stream aborts its calls.
+        It ends after its last call, once the client has finished writing or the worker stops.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_MultiplexerServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Multiplex': grpc.stream_stream_rpc_method_handler(
+                    servicer.Multiplex,
+                    request_deserializer=disagg_dot_service_dot_rpc_dot_worker__pb2.Call.FromString,
+                    response_serializer=disagg_dot_service_dot_rpc_dot_worker__pb2.Events.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'disagg.v1.Multiplexer', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('disagg.v1.Multiplexer', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Multiplexer:
+    """Any number of Prefill and Generate calls in one stream. gRPC's cost is by the message, and here one message has the
+    tokens of a whole step. A worker has this service if its status says `multiplexes`.
+    """
+
+    @staticmethod
+    def Multiplex(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/disagg.v1.Multiplexer/Multiplex',
+            disagg_dot_service_dot_rpc_dot_worker__pb2.Call.SerializeToString,
+            disagg_dot_service_dot_rpc_dot_worker__pb2.Events.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

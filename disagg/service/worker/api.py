@@ -5,8 +5,6 @@ import hashlib
 import json
 import time
 import uuid
-from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any
 
 from disagg.engine import messages as m
@@ -16,7 +14,8 @@ from disagg.engine.sampling import Sampling
 from disagg.errors import DisaggError
 from disagg.service.errors import Failure
 from disagg.service.rpc import worker_pb2 as pb
-from disagg.service.worker.ranks import Ranks
+from disagg.service.worker.events import fill
+from disagg.service.worker.ranks import Event, Hear, Ranks
 from transceiver import secret
 from transceiver.address import Address
 from transceiver.errors import Incompatible, SetupError
@@ -43,13 +42,14 @@ class Api:
             vocabulary=vocabulary,
             max_tokens=launch.sizings[role].longest(model.config.max_position_embeddings),
             pool=pb.Pool(capacity_bytes=listening.pool_bytes),
+            multiplexes=True,
         )
 
     async def Prefill(self, request: pb.PrefillRequest, call: Any) -> None:
-        await self._serve(call, "context", lambda: self._prefill(request, 1))
+        await self._serve(request, call)
 
     async def Generate(self, request: pb.GenerateRequest, call: Any) -> None:
-        await self._serve(call, "generation", lambda: self._generate(request))
+        await self._serve(request, call)
 
     async def Abort(self, request: pb.AbortRequest, call: Any) -> pb.AbortReply:
         return pb.AbortReply(found=self._ranks.abort(request.key))
@@ -73,13 +73,20 @@ class Api:
         self.draining.set()
         return pb.DrainReply()
 
-    async def _serve(self, call: Any, role: Role, read: Callable[[], m.Prefill | m.Generate]) -> None:
+    def submit(self, request: pb.PrefillRequest | pb.GenerateRequest, hear: Hear) -> str:
+        """Gives the request's key, or raises `Failure`."""
+        command = self._admit(request)
+        self._ranks.submit(command, hear)
+        return command.key
+
+    async def _serve(self, request: pb.PrefillRequest | pb.GenerateRequest, call: Any) -> None:
         try:
-            await self._stream(self._admit(role, read), call)
+            await self._stream(request, call)
         except Failure as failure:
             await failure.end_call(call)
 
-    def _admit(self, role: Role, read: Callable[[], m.Prefill | m.Generate]) -> m.Prefill | m.Generate:
+    def _admit(self, request: pb.PrefillRequest | pb.GenerateRequest) -> m.Prefill | m.Generate:
+        role = "context" if isinstance(request, pb.PrefillRequest) else "generation"
         if role != self._role:
             raise Failure("wrong_role", f"this is a {self._role} worker; make this call on a {role} worker")
         if self.draining.is_set():
@@ -87,7 +94,7 @@ class Api:
         if len(self._ranks.requests) >= self._max_queue:
             raise Failure("overloaded", f"the worker has its {self._max_queue} requests; try again later")
         try:
-            command = read()
+            command = self._prefill(request, 1) if isinstance(request, pb.PrefillRequest) else self._generate(request)
             if command.key in self._keys:
                 raise Failure("duplicate_key", "the key has been used; give each request a new one")
             self._keys.claim(command.key)
@@ -121,25 +128,13 @@ class Api:
             prefill.key, sender, prefill.prompt, prefill.salt, request.max_tokens, stops, prefill.sampling
         )
 
-    async def _stream(self, command: m.Prefill | m.Generate, call: Any) -> None:
-        arrived, events = time.monotonic(), self._ranks.submit(command)
+    async def _stream(self, request: pb.PrefillRequest | pb.GenerateRequest, call: Any) -> None:
+        arrived, events = time.monotonic(), asyncio.Queue[Event]()
+        key = self.submit(request, events.put_nowait)
         try:
             while not isinstance(event := await events.get(), m.Ended):
-                await call.write(_event(event, arrived))
+                await call.write(fill(pb.Event(), event, arrived))
         finally:
-            self._ranks.abort(command.key)
+            self._ranks.abort(key)
         if event.error:
             raise Failure(event.cause, event.error)
-
-
-def _event(event: m.Prefilled | m.Committed | m.Token, arrived: float) -> pb.Event:
-    match event:
-        case m.Prefilled(_, cached, started, ended):
-            times = {"queued_seconds": started - arrived, "seconds": ended - started}
-            return pb.Event(prefilled={"cached_tokens": cached, **times})
-        case m.Committed(_, kept, flows, seconds, at):
-            times = {"waiting_seconds": max(at - arrived - seconds, 0), "moving_seconds": seconds}
-            return pb.Event(committed={"kept_tokens": kept, "flows": list(map(asdict, flows)), **times})
-        case m.Token(_, id, logprob, top_ids, top_logprobs):
-            tops = {"top_ids": top_ids, "top_logprobs": top_logprobs}
-            return pb.Event(token={"id": id, "logprob": logprob, "finish_reason": event.finish_reason, **tops})

@@ -17,11 +17,13 @@ from disagg.service.process import cannot_listen
 from disagg.service.rpc import worker_pb2 as pb
 from disagg.service.rpc import worker_pb2_grpc as stubs
 from disagg.service.worker.api import Api
+from disagg.service.worker.multiplexer import Multiplexer
 from disagg.service.worker.ranks import Ranks
 from transceiver.address import Address
 from transceiver.secret import Secret
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Worker"].full_name
+_SERVICES = [each.full_name for each in pb.DESCRIPTOR.services_by_name.values()]
 _MAX_MESSAGE_BYTES = 16 << 20
 _STOP_SECONDS, _POLL_SECONDS = 5.0, 0.05
 _OPTIONS = (
@@ -56,9 +58,11 @@ class Server:
     ) -> None:
         """Returns once `stop` or a call has drained the worker. Raises if a rank fails."""
         api, well = Api(launch, role, ranks, vocabulary, limits.max_queue), health.aio.HealthServicer()
+        multiplexer = Multiplexer(api, ranks)
         stubs.add_WorkerServicer_to_server(api, self._grpc)
+        stubs.add_MultiplexerServicer_to_server(multiplexer, self._grpc)
         health_pb2_grpc.add_HealthServicer_to_server(well, self._grpc)
-        reflection.enable_server_reflection((SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME), self._grpc)
+        reflection.enable_server_reflection((*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME), self._grpc)
         await well.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
         await self._grpc.start()
         log.event("worker ready", role=role, address=self.address.endpoint, layout=str(launch.layouts[role]))
@@ -69,6 +73,7 @@ class Server:
             await well.enter_graceful_shutdown()
             await _drain(ranks, role, limits.drain_timeout)
         finally:
+            multiplexer.finish()
             await self._grpc.stop(1)
         if ranks.error:
             raise ranks.error

@@ -2,14 +2,15 @@
 
 import json
 import uuid
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import ExitStack, aclosing
+from functools import partial
 
 from google.protobuf import json_format
 
 from disagg.connectors.params import MAX_TOKENS, PROMPTS, TRANSFER
 from disagg.service.errors import Failure
-from disagg.service.router.attempt import Attempt, Chunk, Events
+from disagg.service.router.attempt import Attempt, Chunk
 from disagg.service.router.exchange import Refused
 from disagg.service.router.fleet import Need
 from disagg.service.router.replies import Json
@@ -17,6 +18,8 @@ from disagg.service.router.vllm import answers
 from disagg.service.router.vllm.body import Body
 from disagg.service.router.vllm.wire import Vllm, wire_of
 from disagg.service.rpc import worker_pb2 as pb
+
+Hear = Callable[[pb.Event | Chunk], None]
 
 
 class Relay:
@@ -38,17 +41,19 @@ class Relay:
             if attempt.context:
                 context, call = wire_of(attempt.context), {TRANSFER: uuid.uuid4().hex, PROMPTS: len(self._body.prompts)}
                 source = engines.enter_context(context.engine())
-                prefill = self._prefill(context, source, {"do_remote_decode": True, **call})
+                prefill = partial(self._prefill, context, source, {"do_remote_decode": True, **call})
                 params |= context.tickets[source] | call
             # vLLM would spread a call's choices over its engines, and each would ask for the same offer.
             destination = engines.enter_context(generation.engine()) if self._body.choices > 1 else None
-            async with aclosing(attempt.run(prefill, self._generate(generation, destination, params))) as chunks:
-                async for chunk in chunks:
+            generate = partial(self._generate, generation, destination, params)
+            async with aclosing(attempt.run(prefill, generate)) as outputs:
+                async for chunks in outputs:
                     if attempt.prefilled and not self._offered:
                         attempt.committed = None
-                    yield chunk
+                    for chunk in chunks:
+                        yield chunk
 
-    async def _prefill(self, server: Vllm, engine: int, params: Json) -> Events[Chunk]:
+    async def _prefill(self, server: Vllm, engine: int, params: Json, hear: Callable[[pb.Event], None]) -> None:
         body = self._body.for_context(self._adapter or server.model, params)
         async with server.post(self._body.path, body, self._headers, engine) as response:
             if response.status != 200:
@@ -60,9 +65,9 @@ class Relay:
             server.check_ticket(engine, ticket)
         self._offered = bool(ticket)
         self.prompt_tokens, cached, _ = answers.usage(answer)
-        yield pb.Event(prefilled={"cached_tokens": cached})
+        hear(pb.Event(prefilled={"cached_tokens": cached}))
 
-    async def _generate(self, server: Vllm, engine: int | None, params: Json) -> Events[Chunk]:
+    async def _generate(self, server: Vllm, engine: int | None, params: Json, hear: Hear) -> None:
         body, loads = self._body.for_generation(self._adapter or server.model, params), TRANSFER in params
         cause = "transfer_error" if loads else "worker_error"
         async with server.post(self._body.path, body, self._headers, engine) as response:
@@ -73,15 +78,15 @@ class Relay:
                 answer = answers.parsed(data)
                 self.prompt_tokens, cached, tokens = answers.usage(answer)
                 flows = (answer.get("kv_transfer_params") or {}).get("flows")
-                yield _committed(flows) if loads else pb.Event(prefilled={"cached_tokens": cached})
-                yield Chunk(data, tokens, last=True, whole=True)
+                hear(_committed(flows) if loads else pb.Event(prefilled={"cached_tokens": cached}))
+                hear(Chunk(data, tokens, last=True, whole=True))
                 return
             async with aclosing(answers.chunks(response, cause)) as chunks:
                 async for chunk in chunks:
                     if loads:
                         loads = False
-                        yield pb.Event(committed={})
-                    yield chunk
+                        hear(pb.Event(committed={}))
+                    hear(chunk)
 
 
 def _committed(flows: list[Json] | None) -> pb.Event:

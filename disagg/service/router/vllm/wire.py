@@ -88,7 +88,7 @@ class Vllm:
             async with self._session.post(path, data=body, headers=headers, allow_redirects=False) as response:
                 yield response
         except aiohttp.ClientError as error:
-            raise Failure("worker_lost", "the connection to a worker broke") from error
+            raise Failure.connection_broke() from error
 
     async def close(self) -> None:
         session, self._session = self._session, None
