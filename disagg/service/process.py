@@ -1,6 +1,7 @@
 """What every serving process does alike: take an HTTP port, and stop on a signal."""
 
 import asyncio
+import gc
 import os
 import signal
 import socket
@@ -39,6 +40,16 @@ async def serving(app: web.Application, listener: socket.socket) -> AsyncIterato
         yield
     finally:
         await runner.cleanup()
+
+
+@contextmanager
+def frozen_heap() -> Iterator[None]:
+    """A full collection would walk every imported object, and stall all the answers for a tenth of a second."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 @contextmanager

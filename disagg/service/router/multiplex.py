@@ -35,10 +35,14 @@ class Multiplex:
 
     async def call(self, request: Request, hear: Callable[[pb.Event], None]) -> None:
         """Raises `Failure`. Cancelling it aborts the request."""
+        call = pb.Call()
+        # A constructor would take four times as long to copy the prompt.
         if isinstance(request, pb.PrefillRequest):
-            key, call = request.key, pb.Call(prefill=request)
+            key = request.key
+            call.prefill.CopyFrom(request)
         else:
-            key, call = request.prefill.key, pb.Call(generate=request)
+            key = request.prefill.key
+            call.generate.CopyFrom(request)
         caller = self._callers[key] = _Caller(hear, asyncio.get_running_loop().create_future())
         self._outbox.put_nowait(call)
         try:

@@ -2,32 +2,23 @@
 
 import asyncio
 import time
-from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from disagg.engine.roles import Role
 from disagg.service import log
 from disagg.service.errors import Failure
+from disagg.service.router.prefixes import Prefixes
 from disagg.service.router.wire import Grpc, Unreachable, Wire
 from disagg.service.rpc import worker_pb2 as pb
 from transceiver.address import Address
 from transceiver.secret import Secret
 
 POLL_SECONDS = 0.5
-_BLOCK_TOKENS, _REMEMBERED_BLOCKS = 16, 1 << 16
 
 Event = TypeVar("Event")
 Call = Callable[[Callable[[Event], None]], Awaitable[None]]
 """One call to one worker, which gives each event to its argument. It raises `Failure`, and cancelling it aborts it."""
-
-
-def prefix_hashes(prompt: tuple[int, ...] | bytes, salt: str = "", block: int = _BLOCK_TOKENS) -> list[int]:
-    """One for each whole block of tokens or of text. They only steer: a worker compares the tokens themselves."""
-    hashes = [hash(salt)]
-    for start in range(0, len(prompt) - block + 1, block):
-        hashes.append(hash((hashes[-1], prompt[start : start + block])))
-    return hashes[1:]
 
 
 def own_fault() -> Failure:
@@ -49,7 +40,7 @@ class Peer:
         self._vocabulary = vocabulary
         self._calls: dict[asyncio.Task[None], Callable[[Failure], None]] = {}
         self._others = 0
-        self._prefixes: OrderedDict[int, None] = OrderedDict()
+        self._prefixes = Prefixes()
         self._poll: asyncio.Task[None] | None = None
 
     @property
@@ -66,16 +57,11 @@ class Peer:
         return len(self._calls) + self._others
 
     def cached_share(self, hashes: Sequence[int]) -> float:
-        hits = next((index for index, each in enumerate(hashes) if each not in self._prefixes), len(hashes))
-        return hits / max(len(hashes), 1)
+        return self._prefixes.share(hashes)
 
     def chosen_for(self, hashes: Sequence[int]) -> None:
         self.chosen_at = time.monotonic()
-        for each in reversed(hashes):  # A prompt's end is forgotten before its start.
-            self._prefixes[each] = None
-            self._prefixes.move_to_end(each)
-        while len(self._prefixes) > _REMEMBERED_BLOCKS:
-            self._prefixes.popitem(last=False)
+        self._prefixes.add(hashes)
 
     def call(self, call: Call[Event], hear: Callable[[Event | Failure], None]) -> asyncio.Task[None]:
         """`hear` gets each event, and a failure if there is one. Cancelling the task aborts the request."""
@@ -115,7 +101,7 @@ class Peer:
 
     def _accept(self, status: pb.StatusReply) -> None:
         if status.instance != self.status.instance:
-            self._prefixes.clear()
+            self._prefixes = Prefixes()
         self.status, self._others = status, max(status.requests - len(self._calls), 0)
         if status.role != pb.Role.Value(self.role.upper()):
             self._note(f"it is not a {self.role} worker")

@@ -14,7 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from disagg.service import log
 from disagg.service.errors import Failure
-from disagg.service.process import serving
+from disagg.service.process import frozen_heap, serving
 from disagg.service.router import replies
 from disagg.service.router.api import Api, Dispatcher, Limits, unknown_model
 from disagg.service.router.dispatch import Dispatch, Job
@@ -48,7 +48,8 @@ class Router:
         async with asyncio.TaskGroup() as tasks, serving(self._application(), listener):
             tending = tasks.create_task(self._fleet.run())
             log.event("router listening", url=self.url, model=self._api.name)
-            await stop.wait()
+            with frozen_heap():
+                await stop.wait()
             self._drained_at = asyncio.get_running_loop().time() + self._limits.drain_timeout
             log.event("router draining", requests=len(self._deadlines))
             for deadline in self._deadlines:

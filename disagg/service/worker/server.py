@@ -13,7 +13,7 @@ from disagg.engine import messages as m
 from disagg.engine.launch import Launch
 from disagg.engine.roles import Role
 from disagg.service import log, tls
-from disagg.service.process import cannot_listen
+from disagg.service.process import cannot_listen, frozen_heap
 from disagg.service.rpc import worker_pb2 as pb
 from disagg.service.rpc import worker_pb2_grpc as stubs
 from disagg.service.worker.api import Api
@@ -67,7 +67,8 @@ class Server:
         await self._grpc.start()
         log.event("worker ready", role=role, address=self.address.endpoint, layout=str(launch.layouts[role]))
         try:
-            await _any_of(stop, api.draining, ranks.gone)
+            with frozen_heap():
+                await _any_of(stop, api.draining, ranks.gone)
             for event in (stop, api.draining):
                 event.set()
             await well.enter_graceful_shutdown()

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from disagg.service.errors import Failure
-from disagg.service.router.peer import prefix_hashes
+from disagg.service.router.prefixes import prefix_hashes
 from disagg.service.router.replies import Json
 
 LENGTHS = {
