@@ -17,6 +17,10 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 
 from transceiver.secret import Secret
 
+# gRPC would buffer megabytes for a reader that has fallen behind, who then pays for every message. With a window of a
+# few steps the tokens wait at the worker instead, and come in one.
+_SMALL_WINDOW = (("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 8 << 10))
+
 
 class Identity(NamedTuple):
     """In PEM."""
@@ -61,6 +65,7 @@ def listen(server: grpc.aio.Server, endpoint: str, secrets: Sequence[Secret]) ->
 def dial(endpoint: str, secret: Secret | None) -> grpc.aio.Channel:
     # Prompts do not go through whichever proxy the environment names, and a new channel does not inherit a back-off.
     options: list[tuple[str, object]] = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+    options += _SMALL_WINDOW
     if not secret:
         return grpc.aio.insecure_channel(f"dns:///{endpoint}", options)
     options.append(("grpc.ssl_target_name_override", server_name(secret)))
