@@ -40,6 +40,7 @@ class Router:
         self._started, self._running = int(time.time()), 0
         self._deadlines: set[asyncio.Timeout] = set()
         self._drained_at: float | None = None
+        self._turn = asyncio.Lock()
         self.metrics.running.set_function(lambda: self._running)
 
     async def serve(self, listener: socket.socket, stop: asyncio.Event) -> None:
@@ -165,13 +166,20 @@ class Router:
     async def _answer(self, path: str, exchange: Exchange, dispatch: Dispatcher) -> Outcome:
         if self._drained_at:
             raise Failure("draining", "the router is stopping; try again")
-        choices, answer = self._api.read(path, await exchange.read())
+        body = await exchange.read()
+        await self._take_turn()
+        choices, answer = self._api.read(path, body)
         self._admit(choices)
         self._running += choices
         try:
             return await answer(exchange, dispatch)
         finally:
             self._running -= choices
+
+    async def _take_turn(self) -> None:
+        """One request starts in a turn of the loop, so that a burst holds up neither its own first nor any token."""
+        await self._turn.acquire()
+        asyncio.get_running_loop().call_soon(self._turn.release)
 
     def _admit(self, choices: int) -> None:
         most = self._limits.max_requests
