@@ -62,6 +62,13 @@ def _expect(kind: type, value: Any) -> Any:
     return value
 
 
+def _integers(value: Any) -> tuple[int, ...]:
+    """A prompt has too many for a call each."""
+    if not set(map(type, _expect(list, value))) <= {int}:
+        raise TypeError("expected only integers")
+    return tuple(value)
+
+
 @cache
 def _reader(kind: Any) -> Reader:
     origin, parameters = typing.get_origin(kind), typing.get_args(kind)
@@ -72,6 +79,8 @@ def _reader(kind: Any) -> Reader:
         present = _reader(parameters[0])
         return lambda value: None if value is None else present(value)
     if origin is tuple:
+        if parameters[0] is int:
+            return _integers
         element = _reader(parameters[0])
         return lambda value: tuple(map(element, _expect(list, value)))
     if origin is dict:

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from disagg.bench.workloads import Workload
-from disagg.pool.batch import Batch, Row
 from disagg.pool.pages import Paging
-from disagg.pool.pool import Pool
+from disagg.pool.pool import Pages, Pool
 from transceiver.cache import Component, Group
 from transceiver.layout import Shard
+
+_WHOLE = np.zeros(1, np.int32)
+"""One state, whose table is the whole of the pages given."""
 
 
 class Contents:
@@ -28,34 +30,35 @@ class Contents:
         self.pool.data.fill_(0xFF)
 
     def fill(self) -> None:
-        for batch, group, layer, parts in self._layers():
+        positions = np.arange(self._tokens, dtype=np.int32)
+        for table, group, layer, parts in self._layers():
             if group.per_token:
-                batch.write_kv(group, layer, *(part.transpose(0, 1)[None] for part in parts))
+                blocks = self.pool.views.blocks[layer]
+                blocks.write(table[blocks.entries(positions)], positions, torch.stack(parts).permute(2, 1, 0, 3))
             else:
-                *windows, state = (part.transpose(0, 1) for part in parts)
-                batch.write_states(group, layer, [windows], [state])
+                for place, part in zip(self.pool.views.states[layer], parts, strict=True):
+                    place.write(table, _WHOLE, part)
 
     def intact(self) -> bool:
-        for batch, group, layer, parts in self._layers():
-            held = batch.read_kv(group, layer) if group.per_token else batch.read_state(group, layer)
+        views = self.pool.views
+        for table, group, layer, parts in self._layers():
             first = group.first_token(self._tokens)
+            if group.per_token:
+                held = list(views.blocks[layer].read(table, first, self._tokens))
+            else:
+                held = [place.read(table, _WHOLE) for place in views.states[layer]]
             for ours, part in zip(held, parts, strict=True):
-                if not torch.equal(*(x.view(torch.uint8).flatten() for x in (ours[:, :, first:], part[:, first:]))):
+                if not torch.equal(*(x.view(torch.uint8).flatten() for x in (ours, part[:, first:]))):
                     return False
         return True
 
-    def _layers(self) -> Iterator[tuple[Batch, Group, int, list[Tensor]]]:
+    def _layers(self) -> Iterator[tuple[Pages, Group, int, list[Tensor]]]:
         for request, tables in enumerate(self.tables):
-            # A batch that starts at token 0 reads its state as zeros, so the state's batch starts later.
-            batches = {
-                per_token: Batch.of(self.pool, [Row([0] * length, start, tables, [tables])], [length])
-                for per_token, start, length in ((True, 0, self._tokens), (False, 1, 1))
-            }
             for g, group in enumerate(self._shard.spec.groups):
                 for layer in self._shard.layers_of(group):
                     seeds = (hash((request, layer, g, c)) for c in range(len(group.components)))
                     parts = [self._draw(group, *each) for each in zip(group.components, seeds, strict=True)]
-                    yield batches[group.per_token], group, layer, parts
+                    yield tables[g], group, layer, parts
 
     def _draw(self, group: Group, component: Component, seed: int) -> Tensor:
         """Random bits, as [local unit, token, *shape]."""

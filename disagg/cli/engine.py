@@ -33,13 +33,15 @@ class EngineFlags:
         int | None, Option(min=1, help="Tokens between snapshots. By default those whose KV weighs one state.")
     ] = None
     draft_tokens: Annotated[int, Option(min=0, max=32, help="Verify n-gram drafts of this length.")] = 0
-    cuda_graphs: Annotated[bool, Option(help="Decode from CUDA graphs, on a GPU where tp is 1.")] = True
+    cuda_graphs: Annotated[bool, Option(help="Run answers' steps and small prefills from CUDA graphs.")] = True
     block_size: Annotated[int, Option(min=1, max=4096, help="Tokens in a KV block.")] = 16
     transfer_buffer_size: options.BufferSize = None
     max_tokens_in_buffer: Annotated[
         int | None, Option(min=1, help="Set that cap to each rank's share of a request this long.")
     ] = None
-    chunk_size: Annotated[int, Option(min=1, help="Tokens in a prefill chunk.")] = 2048
+    chunk_size: Annotated[
+        int | None, Option(min=1, help="Tokens of prompts in one step. By default 2048 on the CPU, 8192 on a GPU.")
+    ] = None
     overlap: Annotated[bool, Option(help="Let the cache leave while prefill runs.")] = True
     transfer_timeout: Annotated[float, Option(min=0.001, help="Seconds that a transfer may go without progress.")] = 600
     step_timeout: Annotated[float, Option(min=1, help="Seconds after which a step counts as hung.")] = 600

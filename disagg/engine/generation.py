@@ -12,8 +12,7 @@ from disagg.engine.sizing import Sizing
 from disagg.errors import NotANumber
 from transceiver.incoming import Incoming
 
-_MAX_PADDING, _FREE_TOKENS = 2, 16384
-"""A step gathers at most that many times its rows' own tokens, unless it gathers fewer than this anyway."""
+_NOT_A_NUMBER = NotANumber("the model's output is not a number; if it overflowed, use --dtype bf16 or fp32")
 
 
 @dataclass
@@ -22,16 +21,20 @@ class _Answer:
     text: Text
     tokens: int = 0
     last: int = 0
+    running: int = 0
+    """In how many of the running steps it has a row."""
+    over: bool = False
+    error: Exception | None = None
 
     @property
-    def cached(self) -> int:
-        return len(self.request.prompt) + self.tokens - 1
+    def next_start(self) -> int:
+        return len(self.request.prompt) + self.tokens + self.running - 1
 
 
 class GenerationScheduler(Scheduler):
-    """Reserves only against a live offer. A request joins the running batch at the step after its commit.
+    """Reserves only against a live offer. An answer's first token leaves at its commit, and it joins the next step.
 
-    A request with no sender is computed here, and its chunks take turns with the running batch.
+    A request with no sender is computed here, in the same steps as the answers.
     """
 
     def __init__(self, sizing: Sizing, options: Options, emit: Emit, transfers: Mapping[str, Incoming]) -> None:
@@ -42,7 +45,7 @@ class GenerationScheduler(Scheduler):
         self._expect: list[m.Expect] = []
         self._connect: list[m.Connect] = []
         self._accept: list[m.Accept] = []
-        self._just_prefilled = False
+        self._free_scratch = list(range(options.max_batch_size if sizing.drafts else 0))
 
     def submit(self, command: m.Command) -> None:
         match command:
@@ -55,103 +58,110 @@ class GenerationScheduler(Scheduler):
             case m.Abort(key) if self._arriving.pop(key, None) or self._answers.pop(key, None):
                 self._end(key, ABORTED)
 
-    def next_step(self) -> m.Step:
-        for key in [key for key in self._arriving if key in self._transfers and self._transfers[key].done]:
-            self._take_over(self._arriving.pop(key), self._transfers[key])
-        admit = self._admit_offered()
-        if self._prefilling and not (self._just_prefilled and self._answers):
-            step = self._next_chunk(self._prefilling)
-        else:
-            step = m.Step(rows=(rows := self._next_rows()), sample=bool(rows))
-        self._just_prefilled = step.prefill
+    def _hear_transfers(self) -> None:
+        for key in list(self._arriving):
+            if (transfer := self._transfers.get(key)) and transfer.done:
+                self._take_over(self._arriving.pop(key), transfer)
+
+    def _admit_waiting(self) -> tuple[m.Admit, ...]:
+        return self._admit_in_order(
+            request
+            for key, request in self._arriving.items()
+            if key not in self._holdings
+            if not request.sender or (key in self._transfers and self._transfers[key].offered)
+        )
+
+    def _complete(self, step: m.Step) -> m.Step:
         return replace(
             step,
             connect=drain(self._connect),
-            release=drain(self._release),
             accept=tuple(accept for accept in drain(self._accept) if accept.key in self._answers),
             expect=tuple(expect for expect in drain(self._expect) if expect.key in self._arriving),
-            orders=self._orders(),
-            admit=admit,
         )
 
-    def ran(self, step: m.Step, samples: m.Samples) -> None:
-        if not step.prefill:
-            self._decoded(step, samples)
-        elif token := self._ran_chunk(step, samples):
-            self._begin(self._arriving.pop(token.key), token)
-
-    def _decoded(self, step: m.Step, samples: m.Samples) -> None:
-        """A draft is accepted as far as it equals what the model chose itself, so the answer does not change."""
-        for index, (row, chosen) in enumerate(zip(step.rows, samples, strict=True)):
-            right = 0
-            while right + 1 < len(row.ids) and row.ids[right + 1] == chosen[right][0]:
-                right += 1
-            holding = self._holdings[row.key]
-            self._allocator(row.key).shrink(holding, row.start + right + 1, row.start + len(row.ids))
-            self._allocator(row.key).settle(holding, row.start + right + 1)
-            if len(row.ids) > 1:
-                self._accept.append(m.Accept(row.key, index, right))
-            # To the back of the line, in case more are running than a step takes.
-            self._answers[row.key] = self._answers.pop(row.key)
-            for position, sample in enumerate(chosen[: right + 1]):
-                if row.key in self._answers:
-                    self._add(m.Token(row.key, *sample, batch_size=len(step.rows), drafted=position < right))
-
-    def _admit_offered(self) -> tuple[m.Admit, ...]:
-        admitted = []
-        for key, request in self._arriving.items():
-            due = key in self._transfers and self._transfers[key].offered if request.sender else not self._prefilling
-            if due and key not in self._holdings:
-                if not (admit := self._admit(request, request.max_tokens, computes=not request.sender)):
-                    break
-                admitted.append(admit)
-        return tuple(admitted)
-
-    def _next_batch(self) -> dict[str, _Answer]:
-        """Attention gathers every row out to the longest, so a long request and many short ones take turns."""
-        batch: dict[str, _Answer] = {}
-        longest = total = 0
+    def _answer_rows(self) -> list[m.Row]:
+        """The answers are spread evenly over the stages' steps."""
+        most, awaited = -(-len(self._answers) // self._sizing.stages), self._awaited()
+        rows: list[m.Row] = []
         for key, answer in self._answers.items():
-            gathered = (len(batch) + 1) * max(longest, answer.cached)
-            if gathered <= max(_MAX_PADDING * (total + answer.cached), _FREE_TOKENS):
-                batch[key], longest, total = answer, max(longest, answer.cached), total + answer.cached
-            if len(batch) == self._options.max_batch_size:
-                break
-        return batch
+            due = answer.tokens + answer.running < answer.request.max_tokens and (key in awaited or not answer.running)
+            if due and len(rows) < most:
+                rows.append(self._answer_row(key, answer, awaited.get(key, answer.last)))
+        for row in rows:
+            # To the back of the line, in case more are due than a step takes.
+            self._answers[row.key] = self._answers.pop(row.key)
+        return rows
 
-    def _next_rows(self) -> tuple[m.Row, ...]:
-        """If any request has a draft, the others get one of zeros, which is verified like any other."""
-        answers, count = self._next_batch(), self._sizing.drafts
-        drafts = [answer.text.draft(count) if count else [] for answer in answers.values()]
-        filler, rows = [0] * count * any(drafts), []
-        for (key, answer), draft in zip(answers.items(), drafts, strict=True):
-            rows.append(m.Row(key, answer.cached, (answer.last, *(draft or filler)), answer.request.sampling))
-            self._allocator(key).grow(self._holdings[key], answer.cached, answer.cached + len(rows[-1].ids))
-        return tuple(rows)
+    def _awaited(self) -> dict[str, int]:
+        """The ids by which a row can name its request's token while the running step is still choosing it.
+
+        That takes a single stage, where the token is chosen by the ranks that need it, and no drafts, which follow it.
+        """
+        if not self._running or self._sizing.stages > 1 or self._sizing.drafts:
+            return {}
+        rows = self._running[0].rows
+        return {row.key: number - len(rows) for number, row in enumerate(rows)}
+
+    def _answer_row(self, key: str, answer: _Answer, last: int) -> m.Row:
+        draft = answer.text.draft(self._sizing.drafts) if self._free_scratch else []
+        start, ids = answer.next_start, (last, *draft)
+        answer.running += 1
+        self._allocator(key).grow(self._holdings[key], start, start + len(ids))
+        scratch = self._free_scratch.pop() if draft else None
+        return m.Row(key, start, ids, answer.request.sampling, samples=len(ids), scratch=scratch)
+
+    def _decoded(self, row: m.Row, chosen: list[m.Sample], batch_size: int) -> None:
+        """A draft is accepted as far as it equals what the model chose itself, so the answer does not change."""
+        if row.scratch is not None:
+            self._free_scratch.append(row.scratch)
+        if not (answer := self._answers.get(row.key)):
+            return
+        answer.running -= 1
+        right = 0
+        while right + 1 < len(row.ids) and row.ids[right + 1] == chosen[right].id:
+            right += 1
+        if row.scratch is not None:
+            allocator, holding = self._allocator(row.key), self._holdings[row.key]
+            allocator.shrink(holding, row.start + right + 1, row.start + len(row.ids))
+            allocator.settle(holding, row.start + right + 1)
+            self._accept.append(m.Accept(row.key, row.scratch, right))
+        for position, sample in enumerate(chosen[: right + 1]):
+            if not answer.over:
+                self._add(answer, sample.token(row.key, batch_size, drafted=position < right))
+        self._end_if_over(answer)
+
+    def _prefilled(self, first: m.Token) -> None:
+        self._end_if_over(self._begin(self._arriving.pop(first.key), first))
 
     def _take_over(self, request: m.Generate, transfer: Incoming) -> None:
         if transfer.error:
             return self._end(request.key, type(transfer.error)(f"the transfer failed: {transfer.error}"))
-        self._emit(m.Committed(request.key, self._holdings[request.key].hit, *transfer.receipt, transfer.ended_at))
-        self._allocator(request.key).settle(self._holdings[request.key], len(request.prompt))
+        holding = self._holdings[request.key]
+        self._events.append(m.Committed(request.key, holding.hit, *transfer.receipt, transfer.ended_at))
+        answer = self._begin(request, m.CODEC.decode(transfer.note))
+        # Caching a long prompt's blocks takes milliseconds, which the first token need not wait for.
+        self._flush()
+        self._allocator(request.key).settle(holding, len(request.prompt))
         self._refused = None
-        self._begin(request, m.CODEC.decode(transfer.note))
+        self._end_if_over(answer)
 
-    def _begin(self, request: m.Generate, first: m.Token) -> None:
-        self._answers[request.key] = _Answer(request, Text(request.prompt))
-        self._add(first)
+    def _begin(self, request: m.Generate, first: m.Token) -> _Answer:
+        answer = self._answers[request.key] = _Answer(request, Text(request.prompt if self._sizing.drafts else ()))
+        self._add(answer, first)
+        return answer
 
-    def _add(self, token: m.Token) -> None:
+    def _add(self, answer: _Answer, token: m.Token) -> None:
         if math.isnan(token.logprob):
-            del self._answers[token.key]
-            error = NotANumber("the model's output is not a number; if it overflowed, use --dtype bf16 or fp32")
-            return self._end(token.key, error)
-        answer = self._answers[token.key]
+            answer.over, answer.error = True, _NOT_A_NUMBER
+            return
         answer.text.append(token.id)
         answer.tokens, answer.last = answer.tokens + 1, token.id
         full = answer.tokens == answer.request.max_tokens
         reason = "stop" if token.id in answer.request.stop_tokens else "length" if full else ""
-        self._emit(replace(token, finish_reason=reason))
-        if reason:
-            del self._answers[token.key]
-            self._end(token.key)
+        answer.over = bool(reason)
+        self._events.append(replace(token, finish_reason=reason) if reason else token)
+
+    def _end_if_over(self, answer: _Answer) -> None:
+        if answer.over:
+            del self._answers[answer.request.key]
+            self._end(answer.request.key, answer.error)

@@ -42,7 +42,7 @@ class Launch:
         """What each worker's first rank here has said."""
         self.sizings: dict[Role, Sizing] = {}
         """Once the pools' size is known."""
-        self._interface = self.team.interface(options.host)
+        self._host = self.team.address(options.host)
         self._cleanup = ExitStack()
         if options.pool_bytes is not None:
             self._size(options.pool_bytes)
@@ -125,7 +125,7 @@ class Launch:
             for shard in shards:
                 turn = self.options.first_gpu + team.local_index * len(shards) + len(seats)
                 device = torch.device("cuda", turn % gpus) if gpus else torch.device("cpu")
-                seats.append(rank.Seat(role, shard, device, backend, store, threads, self._interface, team.first_host))
+                seats.append(rank.Seat(role, shard, device, backend, store, threads, self._host, team.first_host))
         return seats
 
     def _budget(self, free_bytes: int) -> int:

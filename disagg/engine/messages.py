@@ -181,10 +181,10 @@ class Expect:
 
 @dataclass(frozen=True)
 class Accept:
-    """The last step's state at that row and position becomes the request's own."""
+    """The state that a row left in that scratch, at that position, becomes the request's own."""
 
     key: str
-    row: int
+    scratch: int
     position: int
 
 
@@ -196,37 +196,59 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Row:
+    """A chunk of a prompt, or an answer's last token and any draft."""
+
     key: str
     start: int
     ids: tuple[int, ...]
+    """A negative id counts from the end of the previous step's samples."""
     sampling: Sampling = GREEDY
+    prompt: bool = False
+    samples: int = 1
+    """The next token is wanted after that many of its last ones."""
+    snapshots: tuple[Snapshot, ...] = ()
+    scratch: int | None = None
+    """With a draft: which of the scratch states take the row's."""
 
 
 @dataclass(frozen=True)
 class Step:
-    """What every rank does next. The rows are equally long, and `sample` asks for their next tokens."""
+    """What every rank does next. Among the rows, the answers come before the prompts."""
 
     connect: tuple[Connect, ...] = ()
     release: tuple[str, ...] = ()
-    seal: tuple[Token, ...] = ()
     accept: tuple[Accept, ...] = ()
     expect: tuple[Expect, ...] = ()
     orders: tuple[tuple[Order, ...], ...] = ()
     """For each replica, or none at all."""
     admit: tuple[Admit, ...] = ()
     rows: tuple[Row, ...] = ()
-    snapshots: tuple[Snapshot, ...] = ()
-    sample: bool = False
-    prefill: bool = False
-    """The one row is a chunk of a prompt."""
     stop: bool = False
 
 
-Samples = list[list[tuple[int, float, tuple[int, ...], tuple[float, ...]]]]
-"""A step's result on rank 0: for each row and sampled position, the fields of a `Token` after its key."""
+# To rank 0.
+
+
+@dataclass(frozen=True)
+class Sample:
+    id: int
+    logprob: float
+    top_ids: tuple[int, ...] = ()
+    top_logprobs: tuple[float, ...] = ()
+
+    def token(self, key: str, batch_size: int = 1, drafted: bool = False) -> Token:
+        return Token(key, self.id, self.logprob, self.top_ids, self.top_logprobs, batch_size, drafted)
+
+
+@dataclass(frozen=True)
+class Ran:
+    """The last stage has finished the oldest step that has rows."""
+
+    samples: tuple[Sample, ...]
+
 
 Command = Measure | Allocate | Connect | Prefill | Generate | Abort | Inspect | Stop
 Event = (LoadedLayer | Loaded | Measured | Listening | Connected | Inspected | Stopped | Crashed) | (
     Prefilled | Committed | Token | Ended
 )
-CODEC = Codec(VERSION, Command | Event | Step)
+CODEC = Codec(VERSION, Command | Event | Step | Ran)

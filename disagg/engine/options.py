@@ -11,6 +11,8 @@ from transceiver.settings import Route
 POOL_SHARE = {"cpu": 0.25, "cuda": 0.7}
 """Of the memory that is free after the weights and a warm-up. The rest is for activations and transfer buffers."""
 
+CHUNK_TOKENS = {"cpu": 2048, "cuda": 8192}
+
 
 @dataclass(frozen=True)
 class Options:
@@ -32,7 +34,8 @@ class Options:
     """Requests in one step. A worker admits that many for each stage."""
     draft_tokens: int = 0
     cuda_graphs: bool = True
-    chunk_tokens: int = 2048
+    chunk_tokens: int | None = None
+    """The most tokens of prompts in one step. By default it suits the device."""
     overlap: bool = True
     """Let the cache leave while prefill runs."""
     transfer_timeout: float = 600.0
@@ -46,6 +49,10 @@ class Options:
     transport: str | None = None
     port: int = 0
     """Where the worker serves. Ranks on other hosts are told rank 0's."""
+
+    @property
+    def step_tokens(self) -> int:
+        return self.chunk_tokens or CHUNK_TOKENS[self.device]
 
     def buffer_cap(self, shard: Shard) -> int:
         if self.buffer_tokens:

@@ -1,142 +1,114 @@
-"""One forward pass across a worker's stages: eagerly, or for decode by replaying a CUDA graph."""
+"""One step's forward pass on this rank, and its sampling. On a GPU all of it is only queued."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from disagg.engine.messages import Samples
-from disagg.engine.sampling import Sampling, choose
+from disagg.engine.graphs import Graphs
+from disagg.engine.messages import Sample
+from disagg.engine.sampling import MAX_TOP_LOGPROBS, Sampling, choose
 from disagg.models.decoder import Decoder
 from disagg.models.parallel import Parallel
-from disagg.pool.batch import Batch, Row, Shape, indexes, padding_row
+from disagg.pool.batch import Batch
+from disagg.pool.index import Row, Shape
 from disagg.pool.pool import Pool
-from transceiver.placement import Tables
 
-_SHORTEST_GRAPH = 256
-
-
-class _Graph(NamedTuple):
-    """Its inputs keep their addresses."""
-
-    indexes: Tensor
-    hidden: Tensor | None
-    replay: Callable[[], Tensor]
-
-
-class Graphs:
-    """Captures a graph when a shape first occurs. Rows and lengths are rounded up to powers of two, so shapes are few.
-
-    Every padding row, at every draft length, reads and writes one slot that no request can own.
-    """
-
-    def __init__(self, decoder: Decoder, pool: Pool, padding: Tables) -> None:
-        self._decoder, self._pool, self._padding = decoder, pool, padding
-        self._graphs: dict[Shape, _Graph] = {}
-        self._memory = torch.cuda.graph_pool_handle() if pool.data.is_cuda else None
-
-    def prepare(self, rows: Sequence[Row], cuts: Sequence[int]) -> _Graph:
-        """Unless the shape is new, this does not wait for the GPU."""
-        exact = Shape.of(rows, cuts)
-        shape = Shape(
-            _power_of_two(exact.rows), exact.cuts, _power_of_two(max(exact.longest, _SHORTEST_GRAPH)), ragged=True
-        )
-        if shape not in self._graphs:
-            self._graphs[shape] = self._record(shape)
-        self._graphs[shape].indexes.copy_(self._indexes(shape, rows), non_blocking=True)
-        return self._graphs[shape]
-
-    def _indexes(self, shape: Shape, rows: Sequence[Row]) -> Tensor:
-        padding = padding_row(self._padding, shape.cuts)
-        return indexes(
-            self._pool.paging, shape, [*rows, *[padding] * (shape.rows - len(rows))], self._pool.data.is_cuda
-        )
-
-    def _record(self, shape: Shape) -> _Graph:
-        device, length = self._pool.data.device, shape.cuts[-1]
-        inputs, hidden = self._indexes(shape, []).to(device), None
-        if self._pool.paging.shard.stage:
-            hidden = torch.zeros(shape.rows, length, self._decoder.width, dtype=self._decoder.dtype, device=device)
-        return _Graph(inputs, hidden, self._capture(lambda: self._decoder(Batch(self._pool, shape, inputs), hidden)))
-
-    def _capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        run()  # Libraries set themselves up on first use, which a capture forbids. All the rows are padding.
-        graph = torch.cuda.CUDAGraph()
-        # The transceiver's thread goes on using the GPU meanwhile.
-        with torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"):
-            output = run()
-
-        def replay() -> Tensor:
-            graph.replay()
-            return output
-
-        return replay
+Outcome = Callable[[], tuple[Sample, ...]]
+"""Waits until the step is finished. On the rank that samples it gives the samples, row after row."""
 
 
 class Runner:
-    def __init__(
-        self, decoder: Decoder, pool: Pool, parallel: Parallel, padding: Tables = (), graphs: Graphs | None = None
-    ) -> None:
-        self._padding = padding
-        self._decoder, self._pool, self._parallel, self._graphs = decoder, pool, parallel, graphs
+    def __init__(self, decoder: Decoder, pool: Pool, parallel: Parallel, largest: Shape) -> None:
+        self._decoder, self._pool, self._parallel = decoder, pool, parallel
+        self._shard, self._device = parallel.shard, pool.data.device
+        self._graphs: Graphs | None = None
+        self._ids = torch.arange(decoder.words + largest.answer_tokens + largest.prompts, device=self._device)
+        """Each word's own id, and at the end the last step's samples, which a row names by a negative id."""
 
-    def prefill(
-        self, row: Row, cuts: Sequence[int], sampling: Sampling | None, layer_done: Callable[[int], None]
-    ) -> Samples:
-        """Run a chunk of a prompt. With `sampling`, rank 0 gets the token that follows it."""
-        batch = Batch.of(self._pool, [row], cuts, self._padding)
-        output = self._pass_on(self._decoder(batch, self._take_over([row]), layer_done))
-        return self._sample(output, [row], [sampling], 1) if sampling else []
+    def warm_up(self, shape: Shape) -> None:
+        """Run a step that is all padding, which loads the kernels and touches no page."""
+        hidden = self._pass(Batch.of(self._pool, [], shape), shape.tokens, lambda _: None)
+        if self._is_last:
+            every_kind = [Sampling(1.0, 0.5, 2, 0, MAX_TOP_LOGPROBS), Sampling()][: min(shape.tokens, shape.prompts)]
+            self._sample(hidden[: len(every_kind)], every_kind, range(len(every_kind)))
+        self._outcome(None, [])()
 
-    def decode(self, rows: Sequence[Row], samplings: Sequence[Sampling]) -> Samples:
-        """Rank 0 gets the token that follows each position of each row."""
-        length = len(rows[0].ids)
-        cuts = range(1, length + 1)
-        prepared = self._graphs.prepare(rows, cuts) if self._graphs else Batch.of(self._pool, rows, cuts, self._padding)
-        hidden = self._take_over(rows)
-        if isinstance(prepared, Batch):
-            output = self._decoder(prepared, hidden)
+    def capture(self, shapes: list[Shape], longest: int) -> None:
+        self._graphs = Graphs(self._forward, self._pool, shapes, self._hidden(1), longest)
+
+    def run(self, rows: Sequence[Row], samplings: Sequence[Sampling], layer_done: Callable[[int], None]) -> Outcome:
+        """`layer_done` hears of each layer with a cache once it is queued, unless a graph runs them all at once."""
+        shape = Shape.of(rows)
+        if graph := self._graphs and self._graphs.holding(shape):
+            batch = graph.batch
+            batch.load(rows)
+            self._take_over(graph.hidden[: shape.tokens])
+            hidden = self._pass_on(graph.replay()[: shape.tokens])
         else:
-            if prepared.hidden is not None and hidden is not None:
-                prepared.hidden[: len(rows)] = hidden
-            output = prepared.replay()[: len(rows)]
-        return self._sample(self._pass_on(output), rows, samplings, length)
-
-    def _take_over(self, rows: Sequence[Row]) -> Tensor | None:
-        if not self._parallel.shard.stage:
-            return None
-        shape = (len(rows), len(rows[0].ids), self._decoder.width)
-        return self._parallel.take_over(shape, self._decoder.dtype, self._pool.data.device)
-
-    def _pass_on(self, hidden: Tensor) -> Tensor | None:
-        """Only the last stage keeps its output."""
-        if self._parallel.shard.stage == self._parallel.shard.layout.pp - 1:
-            return hidden
-        self._parallel.pass_on(hidden)
-        return None
-
-    def _sample(self, hidden: Tensor | None, rows: Sequence[Row], samplings: Sequence[Sampling], last: int) -> Samples:
-        shard, top = self._parallel.shard, min(max(each.top_logprobs for each in samplings), self._decoder.words)
-        chosen = torch.empty(2, len(rows), last, 1 + top, dtype=torch.float64)
-        if hidden is not None:
-            logprobs = self._decoder.logprobs(hidden[:, -last:])
-            if shard.tp_rank == 0:
-                chosen.copy_(choose(logprobs, samplings, [row.start + len(row.ids) + 1 - last for row in rows], top))
-        chosen = self._parallel.to_leader(chosen)
-        if shard.rank:
-            return []
-        stops = [1 + each.top_logprobs for each in samplings]
-        return [
-            [(i[0], v[0], tuple(i[1:stop]), tuple(v[1:stop])) for i, v in zip(ids, values, strict=True)]
-            for ids, values, stop in zip(chosen[0].long().tolist(), chosen[1].tolist(), stops, strict=True)
+            batch = Batch.of(self._pool, rows)
+            hidden = self._pass(batch, shape.tokens, layer_done)
+        wanted = [
+            (sampling, position)
+            for row, sampling in zip(rows, samplings, strict=True)
+            for position in range(row.start + len(row.ids) + 1 - row.samples, row.start + len(row.ids) + 1)
         ]
+        if not (wanted and self._is_last):
+            return self._outcome(None, [])
+        samplings, positions = zip(*wanted, strict=True)
+        chosen = self._sample(hidden.index_select(0, batch.index.sampled[: len(wanted)]), samplings, positions)
+        return self._outcome(chosen, samplings)
 
+    @property
+    def _is_last(self) -> bool:
+        return self._shard.stage == self._shard.layout.pp - 1
 
-def graphs_work(device: torch.device, tp: int) -> bool:
-    """gloo's collectives cannot be captured, and NCCL's have not been tried. A stage of one rank has none."""
-    return device.type == "cuda" and tp == 1
+    def _hidden(self, tokens: int) -> Tensor:
+        return torch.empty(tokens, self._decoder.width, dtype=self._decoder.dtype, device=self._device)
 
+    def _pass(self, batch: Batch, tokens: int, layer_done: Callable[[int], None]) -> Tensor:
+        return self._pass_on(self._forward(batch, self._take_over(self._hidden(tokens)), layer_done))
 
-def _power_of_two(number: int) -> int:
-    return 1 << (number - 1).bit_length()
+    def _forward(self, batch: Batch, hidden: Tensor, layer_done: Callable[[int], None] = lambda _: None) -> Tensor:
+        return self._decoder(batch, hidden if self._shard.stage else self._ids[batch.index.ids], layer_done)
+
+    def _take_over(self, hidden: Tensor) -> Tensor:
+        if self._shard.stage:
+            self._parallel.take_over(hidden)
+        return hidden
+
+    def _pass_on(self, hidden: Tensor) -> Tensor:
+        if not self._is_last:
+            self._parallel.pass_on(hidden)
+        return hidden
+
+    def _sample(self, hidden: Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> Tensor | None:
+        """One rank of the stage chooses. With a single stage the others learn its choice, which they will embed."""
+        logprobs, chosen = self._decoder.logprobs(hidden), None
+        ids = self._ids[-len(samplings) :]
+        if self._shard.tp_rank == 0:
+            top = min(max(each.top_logprobs for each in samplings), self._decoder.words)
+            chosen = choose(logprobs, samplings, positions, top)
+            ids.copy_(chosen[0, :, 0])
+        else:
+            ids.zero_()
+        if self._shard.layout.pp == 1:
+            self._parallel.sum(ids)
+        return chosen
+
+    def _outcome(self, chosen: Tensor | None, samplings: Sequence[Sampling]) -> Outcome:
+        on_host = None if chosen is None else chosen.to("cpu", non_blocking=True)
+        finished = torch.cuda.current_stream().record_event() if self._device.type == "cuda" else None
+
+        def wait() -> tuple[Sample, ...]:
+            if finished:
+                finished.synchronize()
+            if on_host is None:
+                return ()
+            lines = zip(on_host[0].long().tolist(), on_host[1].tolist(), samplings, strict=True)
+            return tuple(
+                Sample(ids[0], values[0], *(tuple(each[1 : 1 + sampling.top_logprobs]) for each in (ids, values)))
+                for ids, values, sampling in lines
+            )
+
+        return wait

@@ -37,30 +37,37 @@ GREEDY = Sampling()
 
 
 def choose(logprobs: Tensor, samplings: Sequence[Sampling], positions: Sequence[int], top: int) -> Tensor:
-    """From [row, token, word] to [id or log-probability, row, token, the chosen word and then the `top` likeliest].
+    """From [sample, word] to [id or log-probability, sample, the chosen word and then the `top` likeliest].
 
-    `positions` has that of each row's first token. The log-probabilities are the model's, before any temperature.
+    The log-probabilities are the model's, before any temperature. Nothing here waits for the GPU.
     """
     ids = logprobs.argmax(-1, keepdim=True)
-    for row, (sampling, position) in enumerate(zip(samplings, positions, strict=True)):
-        if sampling.temperature >= _COLDEST:
-            ids[row] = _draw(logprobs[row], sampling, position)
+    if drawn := [number for number, each in enumerate(samplings) if each.temperature >= _COLDEST]:
+        rows = _on_device(drawn, torch.int64, logprobs)
+        ids[rows] = _draw(logprobs[rows], [samplings[n] for n in drawn], [positions[n] for n in drawn])
     if top:
         ids = torch.cat([ids, logprobs.topk(top).indices], -1)
     return torch.stack([ids.double(), logprobs.gather(-1, ids).double()])
 
 
-def _draw(logprobs: Tensor, sampling: Sampling, position: int) -> Tensor:
+def _draw(logprobs: Tensor, samplings: Sequence[Sampling], positions: Sequence[int]) -> Tensor:
     """The largest score after Gumbel noise is a fair draw, and a rounding error seldom changes which that is."""
-    scores = logprobs.double() / sampling.temperature
-    if 0 < sampling.top_k < scores.shape[-1]:
-        scores = scores.masked_fill(scores < scores.topk(sampling.top_k).values[:, -1:], -torch.inf)
-    if sampling.top_p < 1:
-        ordered = scores.sort(descending=True).values
-        last = (ordered.softmax(-1).cumsum(-1) < sampling.top_p).sum(-1, keepdim=True).clamp(max=scores.shape[-1] - 1)
-        scores = scores.masked_fill(scores < ordered.gather(-1, last), -torch.inf)
+    words = logprobs.shape[-1]
+    settings = [(each.temperature, each.top_p, min(each.top_k or words, words)) for each in samplings]
+    temperature, top_p, top_k = _on_device(settings, torch.float64, logprobs).split(1, -1)
+    scores = logprobs / temperature
+    if any(p < 1 or k < words for _, p, k in settings):
+        ordered = logprobs.sort(descending=True).values / temperature
+        least = ordered.gather(-1, top_k.long() - 1)
+        within_p = (ordered.masked_fill(ordered < least, -torch.inf).softmax(-1).cumsum(-1) < top_p) | (top_p == 1)
+        least = least.maximum(ordered.gather(-1, within_p.sum(-1, keepdim=True).clamp(max=words - 1)))
+        scores = scores.masked_fill(scores < least, -torch.inf)
     noise, generator = torch.empty_like(scores), torch.Generator(scores.device)
-    for offset, line in enumerate(noise):
-        digest = hashlib.blake2b(f"{sampling.seed} {position + offset}".encode(), digest_size=7).digest()
+    for line, sampling, position in zip(noise, samplings, positions, strict=True):
+        digest = hashlib.blake2b(f"{sampling.seed} {position}".encode(), digest_size=7).digest()
         line.uniform_(generator=generator.manual_seed(int.from_bytes(digest)))
     return (scores - (-noise.log()).log()).argmax(-1, keepdim=True)
+
+
+def _on_device(values: Sequence[object], dtype: torch.dtype, like: Tensor) -> Tensor:
+    return torch.tensor(values, dtype=dtype, pin_memory=like.is_cuda).to(like.device, non_blocking=True)

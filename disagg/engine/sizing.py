@@ -18,14 +18,13 @@ class Sizing:
         self._capacity = Capacity(spec, layout, options.block_size, pool_bytes)
         self._states = [int(not group.per_token) for group in spec.groups]
         decodes = role == "generation"
+        self.stages = layout.pp
         self.max_requests = options.max_batch_size * layout.pp
         self.drafts = options.draft_tokens * decodes
         self.scratch_states = options.max_batch_size * (1 + self.drafts) * (self.drafts > 0)
-        self.pads = decodes or layout.attention_dp > 1
-        """Whether a rank keeps one block and one state for padding rows."""
-        self._fixed = [self.pads + self.scratch_states * state for state in self._states]
-        step = 1 + self.drafts if decodes else options.chunk_tokens
-        policy = Policy(not decodes, step, options.reuse, options.snapshot_interval, options.chunk_tokens)
+        self._fixed = [self.scratch_states * state for state in self._states]
+        step = 1 + self.drafts if decodes else options.step_tokens
+        policy = Policy(not decodes, step, options.reuse, options.snapshot_interval, options.step_tokens)
         host = Capacity(spec, layout, options.block_size, options.host_pool_bytes)
         self.allocators = [
             Allocator(self._capacity, host.fits, self._fixed, policy) for _ in range(layout.attention_dp)
@@ -61,7 +60,6 @@ class Sizing:
     def check(self) -> None:
         if (need := self.least_bytes()) > self._capacity.budget:
             parts = [f"--max-batch-size {self._options.max_batch_size} x pp={self._layout.pp} requests"]
-            parts += ["the padding slot"] * self.pads
             parts += [f"{self.scratch_states} draft states"] * (self.scratch_states > 0 and any(self._states))
             state = self._capacity.nbytes(self._states)
             uses = " and ".join(parts) + (f", at {show_size(state)} a state" if state else "")

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from disagg.errors import DisaggError
 from transceiver.address import is_loopback, is_wildcard, resolve
 from transceiver.layout import Layout
-from transceiver.network import interface
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
@@ -49,6 +48,3 @@ class Team:
         with socket.socket(socket.AF_INET6 if ":" in self.first_host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
             probe.connect((self.first_host, 9))  # This only looks the route up.
             return probe.getsockname()[0]
-
-    def interface(self, listen: str) -> str:
-        return interface(self.address(listen))

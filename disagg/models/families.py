@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from disagg.kernels.interface import Function
 from disagg.models.layers.attention import Attention
-from disagg.models.layers.basic import Function, Linear, Mlp, Norm, activation
+from disagg.models.layers.basic import Mlp, Norm, columns, linear, rows
 from disagg.models.layers.delta import Delta
 from disagg.models.layers.experts import Experts, sigmoid_router, softmax_router
 from disagg.models.layers.mamba import Mamba
@@ -97,8 +98,8 @@ def _nemotron_moe(c: SimpleNamespace, w: Weights, parallel: Parallel) -> Functio
     shared = _nemotron_mlp(c, w / "shared_experts", parallel, c.moe_shared_expert_intermediate_size)
     if not latent:
         return lambda x: experts(x, *route(x)) + shared(x)
-    narrow = Linear.rows(w / "fc1_latent_proj", (latent, hidden), None, c.mlp_bias)
-    widen = Linear.columns(w / "fc2_latent_proj", (hidden, latent), None, parallel, c.mlp_bias)
+    narrow = linear(w, rows(w / "fc1_latent_proj", (latent, hidden), None, c.mlp_bias))
+    widen = linear(w, columns(w / "fc2_latent_proj", (hidden, latent), None, parallel, c.mlp_bias))
     return lambda x: widen(experts(narrow(x), *route(x))) + shared(x)
 
 
@@ -137,8 +138,8 @@ def _qwen_moe(c: SimpleNamespace, w: Weights, parallel: Parallel, renormalise: b
     route = softmax_router(w / "gate", c.num_experts, c.hidden_size, c.num_experts_per_tok, renormalise)
     experts = Experts(w / "experts", parallel, c.num_experts, c.hidden_size, c.moe_intermediate_size, c.hidden_act)
     shared = Mlp.load(w / "shared_expert", parallel, c.hidden_size, c.shared_expert_intermediate_size, c.hidden_act)
-    gate = Linear.rows(w / "shared_expert_gate", (1, c.hidden_size), None)
-    return lambda x: experts(x, *route(x)) + gate(x).sigmoid() * shared(x)
+    gate = linear(w, rows(w / "shared_expert_gate", (1, c.hidden_size)))
+    return lambda x: experts(x, *route(x)).addcmul_(gate(x).sigmoid(), shared(x))
 
 
 def _granite(c: SimpleNamespace, w: Weights, parallel: Parallel, group: Group | None, layer: int) -> Layer:
@@ -174,12 +175,8 @@ def _granite(c: SimpleNamespace, w: Weights, parallel: Parallel, group: Group | 
 def _granite_mlp(c: SimpleNamespace, w: Weights, parallel: Parallel) -> Function:
     hidden, width, count = c.hidden_size, c.shared_intermediate_size, c.num_local_experts
     mine, joined = parallel.share(width), w / "shared_mlp" / "input_linear"
-    shared = Mlp(
-        Linear.rows(joined, (2 * width, hidden), [mine]),
-        Linear.rows(joined, (2 * width, hidden), [span(mine, 1, width)]),
-        Linear.columns(w / "shared_mlp" / "output_linear", (hidden, width), mine, parallel),
-        activation(c.hidden_act),
-    )
+    ups = [rows(joined, (2 * width, hidden), [span(mine, 1, offset)]) for offset in (0, width)]
+    shared = Mlp(w, ups, columns(w / "shared_mlp" / "output_linear", (hidden, width), mine, parallel), c.hidden_act)
     if not count:
         return shared
     route = softmax_router(w / "block_sparse_moe" / "router", count, hidden, c.num_experts_per_tok)

@@ -32,8 +32,13 @@ class Parallel:
             inner.tp_rank = self.tp_rank % inner.tp
         return inner
 
+    @property
+    def capturable(self) -> bool:
+        """Whether a CUDA graph can hold this stage's collectives. It cannot hold gloo's."""
+        return self.tp == 1 or not self._through_host
+
     def join(self, store: str | None, backend: str) -> None:
-        """Meet the others at the file `store`, or at `torchrun`'s. Commands use gloo, and activations `backend`."""
+        """Meet the others at the file `store`, or at `torchrun`'s. Activations use `backend`, and the rest gloo."""
         layout = self.shard.layout
         if layout.ranks == 1:
             return
@@ -68,10 +73,11 @@ class Parallel:
         hidden = hidden.cpu() if self._through_host else hidden
         dist.send(hidden.contiguous(), self.shard.rank + self.tp, self._pipeline)
 
-    def take_over(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-        hidden = torch.empty(shape, dtype=dtype, device="cpu" if self._through_host else device)
-        dist.recv(hidden, self.shard.rank - self.tp, self._pipeline)
-        return hidden.to(device)
+    def take_over(self, hidden: Tensor) -> None:
+        """Fill it with the previous stage's."""
+        landing = torch.empty_like(hidden, device="cpu") if self._through_host and hidden.is_cuda else hidden
+        dist.recv(landing, self.shard.rank - self.tp, self._pipeline)
+        hidden.copy_(landing)
 
     def least(self, number: int) -> int:
         """The smallest of all the ranks' numbers. None returns before all have asked."""
@@ -89,12 +95,3 @@ class Parallel:
         buffer = bytearray(data if self.shard.rank == 0 else int(size))
         dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0)
         return bytes(buffer)
-
-    def to_leader(self, result: Tensor) -> Tensor:
-        """Carry a host tensor from the last stage to rank 0, which passes one of the same shape to be filled."""
-        source = self.shard.layout.ranks - self.tp
-        if source and self.shard.rank == source:
-            dist.send(result, 0)
-        elif source and self.shard.rank == 0:
-            dist.recv(result, source)
-        return result

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from disagg import kernels
 from disagg.errors import DisaggError
+from disagg.kernels.interface import Kernels
 from disagg.models.checkpoint import Checkpoint
 
 
@@ -24,6 +26,10 @@ class Weights:
     device: torch.device | None
     prefix: str = ""
     used: set[str] = field(default_factory=set)
+
+    @property
+    def kernels(self) -> Kernels:
+        return kernels.for_device(self.device)
 
     def __truediv__(self, name: str | int) -> "Weights":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -51,7 +57,7 @@ class Weights:
             )
         self.used.add(name)
         if self.device is None:
-            return torch.zeros(()).expand(*shape)
+            return torch.empty(0, *shape[1:])
         rest = () if columns is None else (slice(columns.start, columns.stop),)
         parts = [stored[(slice(part.start, part.stop), *rest)] for part in rows or [range(shape[0])] if part]
         if not parts:

@@ -1,11 +1,14 @@
 """A stretch of pages, and which of them are free."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from disagg.errors import DisaggError
 from disagg.pool.pages import Paging
+from disagg.pool.views import Views
 from transceiver import sharing
 from transceiver.memory import Memory
 from transceiver.placement import Tables
@@ -38,6 +41,10 @@ class Pool(FreePages):
         self.paging = paging
         self.data = sharing.allocate(self.capacity * paging.page_bytes, device)
         self.memory = Memory(paging.shard, [self.data], paging.regions(self.capacity))
+
+    @cached_property
+    def views(self) -> Views:
+        return Views(self.paging, self.data)
 
     def reserve(self, tokens: int) -> Tables:
         """Blocks for that many tokens, and a state."""

@@ -1,72 +1,84 @@
 """Ranks with one part replaced, so that a test can reach what seeded models and a CPU otherwise do not."""
 
+import json
 import time
 
 import torch
 
-from disagg.engine import generation, rank, runner
+from disagg.engine import generation, graphs, rank
 from disagg.engine.executor import GenerationExecutor
-from disagg.models.layers import experts
+from disagg.engine.runner import Runner
+from disagg.models.decoder import Decoder
 from disagg.models.parallel import Parallel
-from disagg.pool.batch import Batch
 from transceiver.routes.unpacker import Unpacker
 
 
 def run(pipe, model, options, seat):
-    """Drafts come from a request's label, `guess 5,6,7`, and scratch states are NaN before each step.
+    """Drafts come from a request's label, `guess 5,6,7`, and a row's scratch states are NaN before its step.
 
-    A seeded model seldom repeats itself, so real drafts would seldom be accepted. On the CPU, decode goes through the
+    A seeded model seldom repeats itself, so real drafts would seldom be accepted. On the CPU, steps go through the
     padding and the fixed buffers of the graphs, with only the capture left out.
     """
-    take_over, forward = generation.GenerationScheduler._take_over, GenerationExecutor._run
+    begin, forward = generation.GenerationScheduler._begin, GenerationExecutor._run
 
-    def take_over_with_oracle(scheduler, request, transfer):
-        take_over(scheduler, request, transfer)
-        if (answer := scheduler._answers.get(request.key)) and " " in request.key:
+    def begin_with_oracle(scheduler, request, first):
+        answer = begin(scheduler, request, first)
+        if " " in request.key:
             guesses = [*map(int, request.key.split()[1].split(",")), *[0] * 32]
             answer.text.draft = lambda count: guesses[answer.tokens :][:count]
+        return answer
 
     def run_on_poison(executor, step):
         pool = executor._store.pool
-        for pages in (pages for row in executor._scratch for tables in row for pages in tables):
-            pool.data.view(pool.capacity, -1)[torch.from_numpy(pages).long()] = 0xFF
+        for row in (row for row in step.rows if row.scratch is not None):
+            for pages in (pages for tables in executor._scratch[row.scratch] for pages in tables):
+                pool.data.view(pool.capacity, -1)[torch.from_numpy(pages).long()] = 0xFF
         return forward(executor, step)
 
-    generation.GenerationScheduler._take_over, GenerationExecutor._run = take_over_with_oracle, run_on_poison
+    generation.GenerationScheduler._begin, GenerationExecutor._run = begin_with_oracle, run_on_poison
     if seat.device.type == "cpu":
-        runner.graphs_work = lambda device, tp: tp == 1
-        runner.Graphs._capture = lambda graphs, run: run
-        experts._decoding_on_gpu = lambda x: seat.role == "generation"
+        graphs.can_capture = lambda device, parallel: True
+        graphs.Graphs._capture = lambda graphs, run: run
     rank.run(pipe, model, options, seat)
 
 
-def run_without_waiting(pipe, model, options, seat):
-    """Preparing a step is profiled, and the rank fails if the profile shows a wait for the GPU."""
+def run_without_waiting_or_compiling(pipe, model, options, seat):
+    """The rank fails if launching a step waits for the GPU, or compiles a kernel."""
+    import triton
 
-    def profiled(function, skip=lambda *_: False):
-        def call(*arguments):
-            if skip(*arguments):
-                return function(*arguments)
-            kinds = torch.profiler.ProfilerActivity
-            profile = torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA])
-            with profile, torch.profiler.record_function("prepare"):
-                result = function(*arguments)
-            span = next(e.time_range for e in profile.events() if e.name == "prepare" and e.device_type.name == "CPU")
-            calls = {e.name for e in profile.events() if span.start <= e.time_range.start <= span.end}
-            assert "cudaMemcpyAsync" in calls and not any("Synchronize" in name for name in calls), calls
-            return result
+    launch, compiled = Runner.run, []
 
-        return call
+    def checked(*arguments):
+        compiled.clear()
+        torch.cuda.set_sync_debug_mode("error")
+        outcome = launch(*arguments)
+        torch.cuda.set_sync_debug_mode("default")
+        assert not compiled, compiled
+        return outcome
 
-    seen = set()
+    def note(fn, **_):
+        if not fn.module.startswith("transceiver"):
+            compiled.append(fn.name)
 
-    def first_of_its_shape(graphs, rows, cuts):
-        new = (len(rows), len(cuts)) not in seen
-        seen.add((len(rows), len(cuts)))
-        return new
+    triton.knobs.runtime.jit_post_compile_hook, Runner.run = note, checked
+    rank.run(pipe, model, options, seat)
 
-    runner.Graphs.prepare = profiled(runner.Graphs.prepare, first_of_its_shape)
-    Batch.of = profiled(Batch.of)
+
+def run_traced(folder, pipe, model, options, seat):
+    """Each rank writes when its own layers ran for each step. They take 50 ms longer, as a real model's would."""
+    layers = Decoder.__call__
+
+    def traced(*arguments):
+        started = time.monotonic()
+        hidden = layers(*arguments)
+        time.sleep(0.05)
+        if hidden.is_cuda:
+            torch.cuda.current_stream().synchronize()
+        with open(folder / f"{seat.role}-{seat.shard.rank}", "a") as trace:
+            print(json.dumps([started, time.monotonic()]), file=trace)
+        return hidden
+
+    Decoder.__call__ = traced
     rank.run(pipe, model, options, seat)
 
 

@@ -1,85 +1,92 @@
 """Projections, norms and the dense MLP."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from disagg.errors import DisaggError
+from disagg.kernels.interface import Activation, Function, Kernels
 from disagg.models.parallel import Parallel
 from disagg.models.weights import Weights
 
-Function = Callable[[Tensor], Tensor]
-
-_ACTIVATIONS: dict[str, Function] = {
-    "silu": F.silu,
-    "swish": F.silu,
-    "relu": F.relu,
-    "relu2": lambda x: F.relu(x).square(),
-    "gelu": F.gelu,
-    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "relu2": "relu2",
+    "gelu": "gelu",
+    "gelu_pytorch_tanh": "gelu_pytorch_tanh",
 }
 
 
-def activation(name: str) -> Function:
+def activation(name: str) -> Activation:
     if name not in _ACTIVATIONS:
         raise DisaggError(f"the activation {name!r} is not supported; use one of {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
 
 
-@dataclass(frozen=True)
-class Linear:
+class Matrix(NamedTuple):
+    """This rank's part of a projection's weight and bias."""
+
     weight: Tensor
     bias: Tensor | None = None
 
-    @classmethod
-    def rows(cls, w: Weights, shape: tuple[int, int], rows: Sequence[range] | None, bias: bool = False) -> "Linear":
-        """Computes only those outputs."""
-        return cls(w.read("weight", shape, rows), w.read("bias", shape[:1], rows) if bias else None)
 
-    @classmethod
-    def columns(
-        cls, w: Weights, shape: tuple[int, int], columns: range | None, parallel: Parallel, bias: bool = False
-    ) -> "Linear":
-        """Takes only those inputs, and gives a partial sum. One rank adds the bias."""
-        adds_bias = bias and parallel.tp_rank == 0
-        return cls(w.read("weight", shape, columns=columns), w.read("bias", shape[:1]) if adds_bias else None)
+def rows(w: Weights, shape: tuple[int, int], outputs: Sequence[range] | None = None, bias: bool = False) -> Matrix:
+    """Computes only those outputs."""
+    return Matrix(w.read("weight", shape, outputs), w.read("bias", shape[:1], outputs) if bias else None)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+
+def columns(w: Weights, shape: tuple[int, int], inputs: range | None, parallel: Parallel, bias: bool = False) -> Matrix:
+    """Takes only those inputs, and gives a partial sum. One rank adds the bias."""
+    adds_bias = bias and parallel.tp_rank == 0
+    return Matrix(w.read("weight", shape, columns=inputs), w.read("bias", shape[:1]) if adds_bias else None)
+
+
+def linear(w: Weights, *matrices: Matrix) -> Function:
+    """One product gives the outputs of all the matrices, end to end."""
+    biases = [matrix.bias for matrix in matrices if matrix.bias is not None]
+    weight = torch.cat([matrix.weight for matrix in matrices])
+    return w.kernels.projection(weight, torch.cat(biases) if biases else None)
+
+
+def activate(kernels: Kernels, act: Activation, wide: Tensor, gated: bool) -> Tensor:
+    """In a gated MLP, the first half of the channels is the gate of the second."""
+    return kernels.gate(act, *wide.tensor_split(1 + gated, -1))
 
 
 class Norm:
     """RMSNorm. Some families store its weight less one."""
 
     def __init__(self, w: Weights, size: int, eps: float, offset: float = 0.0) -> None:
-        self._weight, self._eps = w.read("weight", (size,), dtype=torch.float32) + offset, eps
+        self._weight = w.read("weight", (size,), dtype=torch.float32) + offset
+        self._kernels, self._eps = w.kernels, eps
 
     def __call__(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.float(), self._weight.shape, self._weight, self._eps).to(x.dtype)
+        return self._kernels.norm(x, self._weight, self._eps)
+
+    def after_adding(self, hidden: Tensor, branch: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
+        """The hidden states with the last residual branch added, and those normalised."""
+        if branch is None:
+            return hidden, self(hidden)
+        return self._kernels.add_norm(hidden, branch, scale, self._weight, self._eps)
 
 
-@dataclass(frozen=True)
 class Mlp:
-    gate: Linear | None
-    up: Linear
-    down: Linear
-    act: Function
+    def __init__(self, w: Weights, ups: Sequence[Matrix], down: Matrix, act: str) -> None:
+        """With two `ups`, the first is the gate."""
+        self._up, self._down = linear(w, *ups), linear(w, down)
+        self._kernels, self._act, self._gated = w.kernels, activation(act), len(ups) > 1
 
     @classmethod
     def load(
         cls, w: Weights, parallel: Parallel, hidden: int, width: int, act: str, gated: bool = True, bias: bool = False
     ) -> "Mlp":
-        mine = parallel.share(width)
-        return cls(
-            Linear.rows(w / "gate_proj", (width, hidden), [mine], bias) if gated else None,
-            Linear.rows(w / "up_proj", (width, hidden), [mine], bias),
-            Linear.columns(w / "down_proj", (hidden, width), mine, parallel, bias),
-            activation(act),
-        )
+        mine, names = parallel.share(width), ("gate_proj", "up_proj") if gated else ("up_proj",)
+        ups = [rows(w / name, (width, hidden), [mine], bias) for name in names]
+        return cls(w, ups, columns(w / "down_proj", (hidden, width), mine, parallel, bias), act)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(self.act(self.gate(x)) * self.up(x) if self.gate else self.act(self.up(x)))
+        return self._down(activate(self._kernels, self._act, self._up(x), self._gated))

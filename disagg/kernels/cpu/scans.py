@@ -1,6 +1,6 @@
 """The two recurrences, in fp32. Tokens go in chunks: matrix products within each, and a state carried between them.
 
-Inputs are [request, token, head, ...]. Each returns its outputs in that form, and the state at each of `cuts`.
+Inputs are one row's [token, head, ...]. Each returns its outputs in that form, and the state at each of `cuts`.
 """
 
 from collections.abc import Sequence
@@ -26,19 +26,18 @@ class Chunks:
         """How many chunks come before each cut."""
 
     def split(self, x: Tensor) -> Tensor:
-        """To [chunk, request, head, token, dim]."""
-        x = x.float()
+        """To [chunk, head, token, dim]."""
         if any(self._gaps):
-            zeros = x.new_zeros(len(x), max(self._gaps), *x.shape[2:])
-            runs = zip(x.split(self._lengths, 1), self._gaps, strict=True)
-            x = torch.cat([part for run, gap in runs for part in (run, zeros[:, :gap])], 1)
-        return x.unflatten(1, (-1, self.size)).permute(1, 0, 3, 2, 4).contiguous()
+            zeros = x.new_zeros(max(self._gaps), *x.shape[1:])
+            runs = zip(x.split(self._lengths), self._gaps, strict=True)
+            x = torch.cat([part for run, gap in runs for part in (run, zeros[:gap])])
+        return x.unflatten(0, (-1, self.size)).transpose(1, 2).contiguous()
 
     def join(self, x: Tensor) -> Tensor:
-        x = x.permute(1, 0, 3, 2, 4).flatten(1, 2)
+        x = x.transpose(1, 2).flatten(0, 1)
         if not any(self._gaps):
             return x
-        return torch.cat(x.split([n for pair in zip(self._lengths, self._gaps, strict=True) for n in pair], 1)[::2], 1)
+        return torch.cat(x.split([n for pair in zip(self._lengths, self._gaps, strict=True) for n in pair])[::2])
 
     def decays(self, log_decay: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """For each token: the decay since its chunk began, until its chunk ends, and since each earlier token in it."""
@@ -49,11 +48,11 @@ class Chunks:
 
 
 def selective_scan(
-    x: Tensor, log_decay: Tensor, b: Tensor, c: Tensor, state: Tensor, cuts: Sequence[int]
+    c: Tensor, b: Tensor, x: Tensor, log_decay: Tensor, step: Tensor, state: Tensor, cuts: Sequence[int]
 ) -> tuple[Tensor, list[Tensor]]:
-    """Mamba2: S = decay * S + x b^T, and y = S c."""
+    """Mamba2: S = decay * S + step * x b^T, and y = S c."""
     chunks = Chunks(cuts)
-    x, b, c = map(chunks.split, (x, b, c))
+    x, b, c = map(chunks.split, (x * step[..., None], b, c))
     since_start, until_end, between = chunks.decays(log_decay)
     states = [state]
     for gain, kept in zip((x * until_end).mT @ b, since_start[..., -1:, :], strict=True):
