@@ -4,7 +4,7 @@ RUN ?= .venv/bin/python -m
 PROTO_OUT ?= .
 INSTALLED := $(if $(findstring .venv/,$(RUN)),.venv/installed)
 
-.PHONY: install demo test lint test-gpu test-multi-gpu test-recovery test-cluster test-deploy test-long soak test-vllm test-vllm-short test-vllm-gpu test-install bench bench-vllm bench-vllm-gpu proto
+.PHONY: install demo test lint test-gpu test-multi-gpu test-recovery test-cluster test-deploy test-long soak test-vllm test-vllm-short test-vllm-gpu test-install bench bench-vllm bench-vllm-gpu bench-workers bench-workers-gpu proto
 
 install: $(INSTALLED)
 
@@ -57,12 +57,18 @@ test-vllm: install .venv-vllm/installed
 test-vllm-short: install .venv-vllm/installed
 	$(RUN) pytest -m vllm tests/vllm/test_short.py tests/vllm/test_refusals.py $(PYTEST_FLAGS)
 
-# These two run the vLLM of their own environment: make test-vllm-gpu RUN="python3 -m"
+# These three run the vLLM of their own environment: make test-vllm-gpu RUN="python3 -m"
 test-vllm-gpu: install
 	$(RUN) pytest --device cuda -m 'gpu and vllm' -n 8 --dist loadgroup -rs tests/vllm $(PYTEST_FLAGS)
 
 bench-vllm-gpu: install
 	$(RUN) tests.vllm.bench cuda $(CASES)
+
+bench-workers-gpu: install
+	$(RUN) tests.vllm.workers cuda $(BENCH_FLAGS)
+
+bench-workers: install
+	$(RUN) tests.vllm.workers cpu --no-vllm $(BENCH_FLAGS)
 
 bench-vllm: install .venv-vllm/installed
 	$(RUN) tests.vllm.bench cpu

@@ -64,13 +64,17 @@ class Case:
     """Both connectors are held to TCP. Its servers are large, so they start on their own."""
 
     def save(self, folder, device):
-        transformers.logging.set_verbosity_error(), transformers.logging.disable_progress_bar()
-        torch.manual_seed(0)
-        config = transformers.CONFIG_MAPPING[self.config["model_type"]].from_dict(dict(self.config))
-        with torch.device(device if self.tcp else "cpu"):
-            transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-        torch.cuda.empty_cache()
-        return folder
+        return save_random(self.config, folder, device if self.tcp else "cpu")
+
+
+def save_random(values, folder, device):
+    transformers.logging.set_verbosity_error(), transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    config = transformers.CONFIG_MAPPING[values["model_type"]].from_dict(dict(values))
+    with torch.device(device):
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    torch.cuda.empty_cache()
+    return folder
 
 
 CASES = {

@@ -1,0 +1,1 @@
+"""Times our workers beside vLLM: one server against one, and a pair against a pair."""
