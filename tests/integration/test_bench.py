@@ -48,6 +48,18 @@ def test_a_long_request_is_filled_and_checked_with_no_mask_of_every_token_agains
     assert contents.intact()
 
 
+def test_two_runs_against_our_own_server_find_nothing_in_its_prefix_cache(cluster):
+    layouts = ("--context", "tp=1", "--generation", "tp=1", "--device", "cpu")
+    service = cluster.start("serve", "--model", cluster.model, *layouts, "--port", 0)
+    (http := service.http()).await_ready(2, pairs=1)
+    load = ("--rate", "inf", "--requests", 4, "--tokens", "40-90", "--max-tokens", 3)
+    for _ in range(2):
+        (output,) = lines("bench", "serve", "--url", http.url, *load)
+        (result,) = output["results"]
+        assert result["tokens_per_second"] == pytest.approx(3 * result["requests_per_second"])
+    assert [line["cached_tokens"] for line in service.events("request")] == [0] * 16
+
+
 @pytest.mark.long
 def test_every_method_runs_on_any_model_and_the_chart_is_drawn(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(checkpoints.NEMOTRON))

@@ -116,8 +116,7 @@ class Vllm(Member):
         self.server.await_start()
         self.say_seconds("is up")
         sizes, client = self.subject.sizes, Client(self.server.url, self.subject.words)
-        loads = [sizes.alone(sizes.long), *(sizes.loads()[:3] if self._side == "single" else ())]
-        for load in loads:
+        for load in sizes.loads() if self._side == "single" else [sizes.alone(sizes.long)]:
             asyncio.run(client.run("m", replace(load, answer_tokens=2)))
         self.say_seconds("is warm")
 
