@@ -4,6 +4,7 @@ Run it with no arguments. The model is a small Qwen3-Next with seeded weights, s
 """
 
 import multiprocessing
+import sys
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -16,6 +17,7 @@ PROMPT, CONTINUATION = torch.arange(50)[None] * 7 % 100, torch.tensor([[3, 1, 4,
 
 
 def load() -> Any:
+    sys.modules["fla"] = None  # transformers 5.17 would call its GPU kernels, even on the CPU.
     sizes = {"vocab_size": 100, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 4, "num_experts": 0}
     attention = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "full_attention_interval": 2}
     linear = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 8}

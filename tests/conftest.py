@@ -15,7 +15,7 @@ os.environ["HF_ASSETS_CACHE"] = _ASSETS.name
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=["cpu", "cuda"], help="where pools and models live")
-    parser.addoption("--multi-gpu", action="store_true", help="give each rank a GPU, so that workers use NCCL")
+    parser.addoption("--multi-gpu", action="store_true", help="run workers under NCCL, even where ranks share a GPU")
     parser.addoption("--dtype", default="float32", choices=["float32", "bfloat16"], help="what workers compute in")
 
 
@@ -31,10 +31,29 @@ def pytest_configure(config):
     )
     if gpus is None:
         os.environ["TRITON_INTERPRET"] = "1"
-    if config.getoption("--multi-gpu") and gpus < 4:
-        raise pytest.UsageError(f"the multi-GPU tests need a GPU for each rank, so at least 4; this host has {gpus}")
     if gpus == 0:
         raise pytest.UsageError("the GPU tests need a GPU and a CUDA build of PyTorch; this host shows none")
+
+
+def shared_gpus(config):
+    """How many GPUs there are, if NCCL's tests have too few to give each of a worker's ranks its own."""
+    import torch
+
+    return torch.cuda.device_count() if config.getoption("--multi-gpu") and torch.cuda.device_count() < 4 else 0
+
+
+def pytest_collection_modifyitems(config, items):
+    if shared_gpus(config):
+        config.hook.pytest_deselected(items=[item for item in items if not item.get_closest_marker("gpu")])
+        items[:] = [item for item in items if item.get_closest_marker("gpu")]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if gpus := shared_gpus(config):
+        terminalreporter.write_line(
+            f"This host has {gpus} GPU(s), so ranks shared them under NCCL, which took each rank for a host and used "
+            "sockets. That shows correctness, not speed. It is slow, so only the tests marked `gpu` were run."
+        )
 
 
 def pytest_collection_finish():

@@ -51,7 +51,7 @@ class Executor(ABC, Generic[T]):
         return self._runner.run(rows, [row.sampling for row in step.rows], layer_done)
 
     def _saves(self, row: m.Row, tables: Tables) -> list[Save]:
-        snapshots = [
+        snapshots: list[Save] = [
             Save(each.tokens - row.start, self._snapshot_tables(each) if tables else ()) for each in row.snapshots
         ]
         return [*snapshots, Save(len(row.ids), tables)]
@@ -63,7 +63,7 @@ class Executor(ABC, Generic[T]):
             for g, group in enumerate(self._shard.spec.groups)
         )
 
-    def _prepare(self, step: m.Step) -> None:  # noqa: B027
+    def _prepare(self, step: m.Step) -> None:
         """What comes before the step's orders."""
 
     @abstractmethod

@@ -1,5 +1,6 @@
 """Starts the ranks that this process is in charge of, of one worker or of two, and sizes their pools."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Callable, Sequence
@@ -121,6 +122,11 @@ class Launch:
         seats: list[rank.Seat] = []
         for role, shards in self.shards.items():
             backend = "nccl" if len(shards) * team.local_size <= gpus else "gloo"
+            if 0 < gpus < (ranks := len(shards) * team.local_size):
+                logging.getLogger("disagg").warning(
+                    f"the {role} worker has {ranks} ranks on this host but only {gpus} GPU{'s' * (gpus > 1)}, so its "
+                    "ranks share them and talk through gloo, which is slow; give each rank a GPU"
+                )
             store = f"{folder}/{role}" if team.size == 1 else None
             for shard in shards:
                 turn = self.options.first_gpu + team.local_index * len(shards) + len(seats)

@@ -71,7 +71,8 @@ class Loop:
             deliver(self._lines[rank].receive())
 
     def _report(self) -> None:
-        while outcome := self._outcomes.get():
+        while True:
+            outcome = self._outcomes.get()
             with self._watchdog.timing("a step"):
                 ran = m.Ran(outcome())
             if self._shard.rank == self._sampler:

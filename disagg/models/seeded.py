@@ -1,6 +1,8 @@
 """Small checkpoints that `transformers` builds from a config and a seed, and its own answers to compare with."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +33,19 @@ SMALL_HYBRID: dict[str, Any] = {
 _PLAIN = {"dtype": torch.float32, "experts_implementation": "eager"}
 
 
+@contextmanager
+def _without_fla() -> Iterator[None]:
+    """If transformers 5.17 can import fla, it calls fla's GPU kernels even for a model on the CPU."""
+    modules: dict[str, Any] = sys.modules
+    loaded, modules["fla"] = modules.get("fla"), None
+    try:
+        yield
+    finally:
+        del modules["fla"]
+        modules.update({"fla": loaded} if loaded else {})
+
+
+@_without_fla()
 def build(values: dict[str, Any], seed: int = 0, spread: float = 0.2, auto: str = "AutoModelForCausalLM") -> Any:
     """With the usual small initial weights, a wrong state barely moves the logits. These make every part matter."""
     transformers.logging.set_verbosity_error()
@@ -48,13 +63,14 @@ def build(values: dict[str, Any], seed: int = 0, spread: float = 0.2, auto: str 
     return model
 
 
-def reference(folder: Path) -> Any:
+@_without_fla()
+def reference(folder: Path, dtype: torch.dtype = torch.float32) -> Any:
     transformers.logging.disable_progress_bar()
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, **_PLAIN).eval()
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **_PLAIN | {"dtype": dtype}).eval()
 
 
 def logprobs(model: Any, prompt: Sequence[int], continuation: Sequence[int]) -> torch.Tensor:
     """[position in the continuation, word], from one pass with no cache."""
     with torch.inference_mode():
         logits = model(torch.tensor([[*prompt, *continuation[:-1]]]), use_cache=False).logits
-    return logits[0, len(prompt) - 1 :].log_softmax(-1)
+    return logits[0, len(prompt) - 1 :].float().log_softmax(-1)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate, pairwise
 from math import prod
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -115,7 +115,8 @@ def layout(shape: Shape, groups: int) -> tuple[list[tuple[int, ...]], list[int]]
 def tables_in(array: A, shape: Shape, groups: int) -> Index[A]:
     shapes, starts = layout(shape, groups)
     tables = [array[start : start + prod(each)].reshape(each) for each, start in zip(shapes, starts, strict=False)]
-    return Index(*tables, array[starts[-1] :])
+    tables.append(array[starts[-1] :])
+    return Index(*tables)
 
 
 class Writer:
@@ -144,7 +145,8 @@ class Writer:
     def _rows(self, index: Index[NDArray[np.int32]], rows: Sequence[Row], stage_stops: Sequence[int]) -> None:
         shape, answers = self._shape, sum(not row.prompt for row in rows)
         numbers = [*range(answers), *range(shape.answers, shape.answers + len(rows) - answers)]
-        lines, singles, tiles, bounds, chunks = [], [], [], [], []
+        lines, singles, tiles, bounds = [], [], [], []
+        chunks: list[tuple[int, int]] = []
         saves: dict[bool, list[list[int]]] = {False: [], True: []}
         first = 0
         for number, row in zip(numbers, rows, strict=True):
@@ -186,6 +188,6 @@ class Writer:
         return starts
 
 
-def _put(table: NDArray[np.int32], values: Sequence[object]) -> None:
+def _put(table: NDArray[np.int32], values: Sequence[Any]) -> None:
     if values:
         table[: len(values)] = values

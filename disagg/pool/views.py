@@ -15,7 +15,7 @@ from transceiver.cache import Component, Group
 
 @dataclass(frozen=True)
 class Blocks:
-    """One layer's KV. In each block it starts `offset` elements into the page numbered `page`, of the block's `pages`."""
+    """One layer's KV. In each block it starts `offset` elements into that `page` of the block's `pages`."""
 
     memory: Tensor
     """The whole pool, as [page, element]."""
@@ -38,7 +38,7 @@ class Blocks:
     def read(self, table: NDArray[np.int32], start: int, stop: int) -> Tensor:
         """A copy of those positions, as [K or V, head, token, dim]."""
         size = self.shape[2]
-        pages = table[self.entries(np.arange(start // size * size, stop, size, np.int32))]
+        pages = table[self.entries(np.arange(start // size * size, stop, size, dtype=np.int32))]
         blocks = self._by_page[torch.from_numpy(pages)].permute(2, 1, 0, 3, 4).flatten(2, 3)
         return blocks[:, :, start % size : start % size + stop - start]
 

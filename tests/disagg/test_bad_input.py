@@ -48,7 +48,7 @@ def configure(folder, **changes):
         ),
         (
             ["--prompt-ids", "5", "--pool-size", "200KiB", "--draft-tokens", "30"],
-            "the padding slot and 31 draft states",
+            "requests and 31 draft states",
         ),
         (["--prompt-ids", "5", "--host-pool-size", "900TiB"], "lower --host-pool-size"),
         (["--prompt-ids", "5", "--cache-salt", "a", "--cache-salt", "b"], "2 salts for 1 prompts"),

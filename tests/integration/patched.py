@@ -1,6 +1,7 @@
 """Ranks with one part replaced, so that a test can reach what seeded models and a CPU otherwise do not."""
 
 import json
+import os
 import time
 
 import torch
@@ -79,6 +80,13 @@ def run_traced(folder, pipe, model, options, seat):
         return hidden
 
     Decoder.__call__ = traced
+    rank.run(pipe, model, options, seat)
+
+
+def run_with_log(path, pipe, model, options, seat):
+    """Standard error goes to that file, and NCCL has much to say."""
+    os.environ["NCCL_DEBUG"] = "INFO"
+    os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
     rank.run(pipe, model, options, seat)
 
 

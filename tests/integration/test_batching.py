@@ -1,9 +1,12 @@
 """Several requests at once."""
 
+import json
 import time
+from functools import partial
 
 import psutil
 import pytest
+import torch
 
 from disagg.engine import messages as m
 from disagg.engine.pair import Answer
@@ -34,6 +37,59 @@ def test_requests_that_join_a_running_batch_answer_as_they_do_alone(workers, che
             with pytest.raises(DisaggError, match="aborted"):
                 pair.wait(runner)
             assert workers.gap(pair, workers.prompt(3), runner) < workers.tolerance
+
+
+@pytest.mark.parametrize("name", [pytest.param("qwen3.5-moe", marks=pytest.mark.gpu), "nemotron-dense", "ministral"])
+def test_prompts_that_share_steps_with_each_other_and_with_answers_answer_as_alone(workers, checkpoint, name):
+    """One worker does both phases, with a step of answers launched before the last one's tokens are known."""
+    prompts = [tuple(workers.prompt(tokens, seed=tokens)) for tokens in (400, 33, 1, 90, 16, 3, 47)]
+    with workers.start(checkpoint(name), "tp=1", "tp=2", spoil.run_in_nan, chunk_tokens=48) as pair:
+
+        def ask(salt, prompts):
+            """Each one's answer, and the order in which they began."""
+            answers, begun = {f"{salt}{len(prompt)}": Answer("") for prompt in prompts}, []
+            requests = (m.Generate(key, "", prompt, key, 10, ()) for key, prompt in zip(answers, prompts, strict=True))
+            pair.children.pipes["generation rank 0"].send(*requests)
+            while any(len(answer.tokens) < 10 for answer in answers.values()):
+                if isinstance(event := pair.children.receive()[1], m.Token):
+                    begun += [] if answers[event.key].tokens else [event.key]
+                    answers[event.key].tokens.append(event)
+            return list(answers.values()), begun
+
+        alone = [ask("alone", [prompt])[0][0] for prompt in prompts]
+        together, begun = ask("together", prompts)
+        assert begun[-1] == "together400" and max(token.batch_size for each in together for token in each.tokens) > 3
+        for prompt, answer, single in zip(prompts, together, alone, strict=True):
+            assert workers.gap(pair, prompt, answer) < workers.tolerance
+            if workers.dtype == "float32":
+                expected = pytest.approx([token.logprob for token in single.tokens], abs=1e-4)
+                assert [token.logprob for token in answer.tokens] == expected
+
+
+@pytest.mark.gpu
+def test_both_stages_of_a_pipeline_are_busy_at_once(workers, checkpoint, tmp_path):
+    target, options = partial(patched.run_traced, tmp_path), {"chunk_tokens": 40, "cuda_graphs": False}
+    with workers.start(checkpoint("granite"), "pp=2", "pp=2", target, **options) as pair:
+        started, prompts = time.monotonic(), [workers.prompt(80, seed) for seed in range(4)]
+        answers = [pair.submit(prompt, 16, ignore_eos=True) for prompt in prompts]
+        for prompt, answer in zip(prompts, answers, strict=True):
+            assert workers.gap(pair, prompt, pair.wait(answer)) < workers.tolerance
+    for role in ("context", "generation"):
+        traces = [map(json.loads, (tmp_path / f"{role}-{rank}").read_text().splitlines()) for rank in (0, 1)]
+        first, second = ([span for span in trace if span[0] > started] for trace in traces)
+        overlapping = [a for a in first if any(max(a[0], b[0]) < min(a[1], b[1]) for b in second)]
+        print(f"{role}: {len(overlapping)} of the first stage's {len(first)} steps ran beside one of the second's")
+        assert len(overlapping) > len(first) / 2
+
+
+@pytest.mark.gpu
+def test_a_worker_says_when_its_ranks_share_a_gpu_and_nccl_has_a_log(workers, checkpoint, caplog, tmp_path):
+    if workers.device != "cuda" or torch.cuda.device_count() > 1:
+        pytest.skip("needs a host with one GPU")
+    with workers.start(checkpoint("granite"), "tp=2", "tp=1", partial(patched.run_with_log, tmp_path / "log")):
+        assert "the context worker has 2 ranks on this host but only 1 GPU" in caplog.text
+        assert "generation worker has" not in caplog.text
+    assert ("NCCL INFO" in (tmp_path / "log").read_text()) == workers.multi_gpu
 
 
 def test_requests_take_turns_in_pools_that_fit_one(workers, checkpoint):
@@ -70,9 +126,7 @@ def test_an_idle_worker_does_not_spin(workers, checkpoint):
         ("qwen3-next", "tp=1", "tp=2,pp=2,attention_dp=2", "ucx"),
     ],
 )
-def test_replicas_hold_whole_requests_and_idle_ones_use_the_padding_slot(
-    workers, checkpoint, name, context, generation, route
-):
+def test_replicas_hold_whole_requests_and_idle_ones_keep_step(workers, checkpoint, name, context, generation, route):
     options = {"route": route, "draft_tokens": 2, "chunk_tokens": 48}
     with workers.start(checkpoint(name), context, generation, spoil.run_in_nan, **options) as pair:
         prompts = [workers.prompt(tokens, seed=tokens) + [7, 8] * 3 for tokens in (70, 1, 33, 50, 20)]

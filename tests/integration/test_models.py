@@ -4,9 +4,13 @@ import json
 import shutil
 
 import pytest
+import torch
 
+from disagg.engine.sampling import Sampling
+from disagg.models import seeded
 from tests import checkpoints
 from tests.integration import spoil
+from tests.integration.workers import Workers
 
 pytestmark = pytest.mark.workers
 
@@ -105,3 +109,34 @@ def test_published_configs_load_when_shrunk_only_in_their_sizes(workers, tmp_pat
     (tmp_path / "config.json").write_text(json.dumps(values))
     with workers.start(tmp_path, "tp=2", "pp=2") as pair:
         workers.check(pair, workers.prompt(20))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llama", "nemotron-dense", "nemotron-moe", "qwen3.5-moe", "granite"])
+def test_in_bf16_the_error_is_at_most_twice_that_of_transformers(workers, checkpoint, name):
+    """Both are measured against transformers in fp32, by the median: rounding may flip a token's choice of experts."""
+    if workers.device != "cuda" and name != "nemotron-moe":
+        pytest.skip("bf16 is for the GPU")
+    folder, in_bf16 = checkpoint(name), Workers(torch.device(workers.device), "bfloat16", workers.multi_gpu)
+    exact, rounded = workers.reference(folder), seeded.reference(folder, torch.bfloat16)
+
+    def errors(pair, label):
+        ours, theirs = [], []
+        prompts = [workers.prompt(150, seed) for seed in range(8)]
+        answers = [pair.submit(prompt, 6, True, label, label, Sampling(top_logprobs=20)) for prompt in prompts]
+        for prompt, answer in zip(prompts, answers, strict=True):
+            tokens = pair.wait(answer).tokens
+            ids, top = [token.id for token in tokens], torch.tensor([token.top_ids for token in tokens])
+            expected, own = (seeded.logprobs(model, prompt, ids).gather(1, top) for model in (exact, rounded))
+            # The first token is chosen before the transfer.
+            ours.append((torch.tensor([token.top_logprobs for token in tokens]) - expected)[1:])
+            theirs.append((own - expected)[1:])
+        return [float(torch.cat(each).abs().median()) for each in (ours, theirs)]
+
+    with in_bf16.start(folder, "tp=1", "tp=1", spoil.run) as pair:
+        (clean, own), (spoiled, _) = (
+            errors(pair, "clean"),
+            errors(pair, "spoil v" if name == "llama" else "spoil state"),
+        )
+    print(f"{name} in bf16: ours {clean:.4f}, transformers {own:.4f}, spoiled {spoiled:.4f}")
+    assert clean <= 2 * own < spoiled

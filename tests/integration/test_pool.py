@@ -3,6 +3,7 @@
 import pytest
 
 from disagg.engine.options import Options
+from disagg.engine.sampling import Sampling
 from disagg.engine.sizing import Sizing
 from disagg.errors import DisaggError
 from disagg.models.source import open_model
@@ -131,11 +132,18 @@ def test_graph_and_eager_decode_agree(workers, checkpoint, name):
 
 
 @GPU
-def test_preparing_a_step_never_waits_for_the_gpu(workers, checkpoint):
+@pytest.mark.parametrize(("name", "graphs"), [("nemotron-moe", True), ("qwen3.5-moe", False)])
+def test_launching_a_step_never_waits_for_the_gpu_or_compiles(workers, checkpoint, name, graphs):
     if workers.device != "cuda":
         pytest.skip("needs a GPU")
-    with workers.start(checkpoint("granite"), "tp=1", "tp=1", patched.run_without_waiting, draft_tokens=2) as pair:
-        workers.check(pair, workers.prompt(40), 6)
+    target, options = patched.run_without_waiting_or_compiling, {"draft_tokens": 2, "cuda_graphs": graphs}
+    with workers.start(checkpoint(name), "tp=1", "tp=1", target, **options) as pair:
+        prompts = [workers.prompt(tokens, tokens) for tokens in (1, 16, 17, 40, 500, 499, 498)]
+        warm = Sampling(0.8, top_p=0.9, top_logprobs=2)
+        for answer in [pair.submit(prompt, 6, sampling=warm) for prompt in prompts]:
+            pair.wait(answer)
+        workers.check(pair, [7], 6)
+        workers.check(pair, [7, 8] * 20, 6)
 
 
 def test_a_model_that_overflows_gives_an_error_and_no_token(workers, tmp_path):

@@ -1,8 +1,9 @@
 import functools
+import os
 import random
 import uuid
+from dataclasses import replace
 
-import pytest
 import torch
 
 from disagg.engine import rank
@@ -15,6 +16,13 @@ from transceiver.layout import Layout
 
 # Against transformers in fp32. In bf16 the bound is on the median token, since rounding may flip an expert's choice.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.3}
+
+
+def under_nccl(target, pipe, model, options, seat):
+    """NCCL refuses two ranks on one GPU, unless it takes them for two hosts."""
+    if seat.backend != "nccl":
+        os.environ.update(NCCL_HOSTID=f"rank-{seat.shard.rank}", NCCL_IB_DISABLE="1")
+    target(pipe, model, options, replace(seat, backend="nccl"))
 
 
 class Workers:
@@ -30,16 +38,17 @@ class Workers:
         )
 
     def start(self, folder, context, generation, target=rank.run, **options):
-        return self.pair(folder, context, generation, **options).start(target=target)
+        return self.pair(folder, context, generation, **options).start(target=self._target(target))
 
     def start_for_both_routes(self, folder, context, generation, target=rank.run, **options):
         pair = self.pair(folder, context, generation, routes.EitherRoute, **options)
-        return pair.start(target=functools.partial(routes.run, target))
+        return pair.start(target=functools.partial(routes.run, self._target(target)))
+
+    def _target(self, target):
+        return functools.partial(under_nccl, target) if self.multi_gpu else target
 
     def pair(self, folder, context, generation, kind=Pair, **options):
         layouts = Layout.parse(context), Layout.parse(generation)
-        if self.multi_gpu and (ranks := sum(layout.ranks for layout in layouts)) > torch.cuda.device_count():
-            pytest.skip(f"{context} to {generation} needs {ranks} GPUs; this host has {torch.cuda.device_count()}")
         defaults = {"expected_tokens": (512,) * 8, "max_batch_size": 8, "transfer_timeout": 60}
         model = open_model(str(folder), self.device, self.dtype)
         return kind(model, *layouts, Options(self.device, **defaults | options))

@@ -11,7 +11,8 @@ from disagg.pool.index import COUNT, FIRST, START, TABLES
 from disagg.pool.views import Blocks
 from transceiver.native import compiled
 
-Floats, Integers = NDArray[np.float32], NDArray[np.int32]
+Floats = NDArray[np.float32]
+Integers = NDArray[np.int32]
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, reads: Tensor, scale: float, blocks: Blocks, batch: Batch) -> Tensor:

@@ -13,7 +13,8 @@ from disagg.pool.index import COUNT, FIRST, FIRST_SAVE, START, STOP_SAVE, TABLES
 from disagg.pool.views import Part
 from transceiver.native import compiled
 
-Floats, Integers = NDArray[np.float32], NDArray[np.int32]
+Floats = NDArray[np.float32]
+Integers = NDArray[np.int32]
 
 
 def recur(

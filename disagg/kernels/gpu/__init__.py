@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 # Triton would otherwise multiply fp32 matrices with 10 bits of mantissa.
-os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
+os.environ.setdefault("TRITON_F32_DEFAULT", "tf32x3")
 # fla would otherwise tune its kernels for a minute, for each new shape of model.
 os.environ.setdefault("FLA_CACHE_MODE", "default")
 os.environ.setdefault("FLA_CONFIG_DIR", str(Path(__file__).parent / "tuned"))

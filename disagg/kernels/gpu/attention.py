@@ -5,7 +5,6 @@ busy when answers are few and long, and a second kernel joins their results.
 """
 
 import math
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg.kernels.gpu.common import COUNT, FIRST, START, TABLES, T, lanes
+from disagg.kernels.gpu.common import COUNT, FIRST, START, TABLES, T, lanes, shared_bytes
 from disagg.pool.batch import Batch
 from disagg.pool.index import TILE
 from disagg.pool.views import Blocks
@@ -51,7 +50,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, reads: Tensor, scale: float, blocks:
         )
 
     if batch.shape.prompts:
-        launch(index.tiles, _for_prompts(bundle, line_bytes, _shared_bytes(q.device)), out, None, 1)
+        launch(index.tiles, _for_prompts(bundle, line_bytes, shared_bytes(q.device)), out, None, 1)
     if singles := batch.shape.answer_tokens:
         stretches = min(max(_ALL_STRETCHES // singles, _FEWEST_STRETCHES), _MOST_STRETCHES)
         partial = q.new_empty(singles, heads, stretches, dim, dtype=torch.float32)
@@ -61,14 +60,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, reads: Tensor, scale: float, blocks:
     return out
 
 
-@cache
-def _shared_bytes(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
-
-
-def _for_prompts(bundle: int, line_bytes: int, shared_bytes: int) -> Tiling:
+def _for_prompts(bundle: int, line_bytes: int, room: int) -> Tiling:
     """The queries, and a few stages of keys and values, must fit in shared memory."""
-    lines = shared_bytes // line_bytes
+    lines = room // line_bytes
     if lines < 400:
         return Tiling(TILE, 1, 32 if lines >= 256 else 16, 4, 2 if lines >= 160 else 1)
     heads = math.gcd(bundle, 2)

@@ -1,13 +1,15 @@
 """What the Triton kernels share: the index's columns, a state's addresses, and the activations."""
 
-from typing import Any
+from functools import cache
+from typing import TypeAlias
 
+import torch
 import triton
 import triton.language as tl
 
 from disagg.pool import index
 
-T = Any
+T: TypeAlias = tl.tensor
 """A value within a kernel."""
 
 FIRST = tl.constexpr(index.FIRST)
@@ -23,6 +25,14 @@ TILE = tl.constexpr(index.TILE)
 def lanes(count: int, least: int = 1) -> int:
     """A block's side is a power of two, and in a matrix product at least 16."""
     return max(1 << (count - 1).bit_length(), least)
+
+
+@cache
+def shared_bytes(device: torch.device) -> int:
+    """The most that one program may have. Triton's interpreter stands for an H100."""
+    if device.type != "cuda":
+        return 227 << 10
+    return triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"]
 
 
 @triton.jit

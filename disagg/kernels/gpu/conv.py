@@ -111,7 +111,7 @@ def _unit(
     TOKENS: tl.constexpr,
 ) -> None:
     x, stride, taps, bias, memory, row, place, saves, pages = work
-    first, resumed = tl.load(row + FIRST).to(tl.int64), tl.load(row + START) > 0
+    first, start = tl.load(row + FIRST).to(tl.int64), tl.load(row + START)
     lane = tl.arange(0, LANES)[None, :]
     channel = FIRST_CHANNEL + unit * DIM + lane
     inputs, table = x + first * stride + channel, pages + tl.load(row + TABLES + GROUP)
@@ -125,7 +125,7 @@ def _unit(
         source = token + tap - (TAPS - 1)
         values = tl.load(inputs + source.to(tl.int64) * stride, mask=inside & (source >= 0), other=0.0)
         total += values.to(tl.float32) * tl.load(taps + tap * CHANNELS + channel, mask=lane < DIM, other=0.0)
-    if resumed & (place < TAPS - 1):
+    if (start > 0) & (place < TAPS - 1):
         for line in tl.static_range(TAPS - 1):
             old = in_state(memory, table, window_end + (line - (TAPS - 1)) * DIM, lane < DIM, PAGE)
             weights = tl.load(taps + (line - token) * CHANNELS + channel, mask=inside & (token <= line), other=0.0)
@@ -142,7 +142,7 @@ def _unit(
             save = saves + number * (1 + COLUMNS - TABLES)
             at = tl.load(save) + back
             new = tl.load(inputs + at.to(tl.int64) * stride, mask=kept & (at >= 0), other=0.0)
-            stays = kept & (at < 0) & resumed
+            stays = kept & (at < 0) & (start + at >= 0)
             stayed = tl.load(in_state(memory, table, window_end + at * DIM, stays, PAGE), mask=stays, other=0.0)
             # The window may be the one that other threads have been reading.
             tl.debug_barrier()

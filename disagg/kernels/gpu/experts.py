@@ -71,6 +71,7 @@ def _blend(
     total = tl.zeros((LANES,), tl.float32)
     for choice in tl.static_range(TOP):
         place = tl.load(places + token * TOP + choice)
-        result = tl.load(results + place * WIDTH + channel, mask=(place >= 0) & (channel < WIDTH), other=0.0)
+        width = tl.where(place < 0, 0, WIDTH)
+        result = tl.load(results + place * WIDTH + channel, mask=channel < width, other=0.0)
         total += tl.load(weights + token * TOP + choice) * result.to(tl.float32)
     tl.store(out + token * WIDTH + channel, total, mask=channel < WIDTH)

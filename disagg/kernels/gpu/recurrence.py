@@ -23,6 +23,7 @@ from disagg.kernels.gpu.common import (
     T,
     in_state,
     lanes,
+    shared_bytes,
 )
 from disagg.kernels.interface import Rule
 from disagg.pool.batch import Batch
@@ -56,7 +57,8 @@ def recur(
             recalls, fresh, _ = chunk_gated_delta_rule_fwd_intra(k[None], v[None], decays, strengths, **chunks)
         states, changes = k.new_empty(1, len(index.chunks), heads, key_dim, value_dim), v.new_empty(1, *v.shape)
         inputs = k, fresh, recalls, decays, strengths, states, changes, shape.answers
-        _carry[programs, shape.prompts](*inputs, *where, *layout, *sizes, num_stages=3 if v.element_size() == 2 else 1)
+        stages = 3 if lanes(key_dim) * k.element_size() * 512 <= shared_bytes(k.device) else 1
+        _carry[programs, shape.prompts](*inputs, *where, *layout, *sizes, num_stages=stages)
         out = chunk_fwd_o(q[None], k[None], changes, states, decays, scale=rule.scale, **chunks)[0]
     else:
         out = torch.empty_like(v)
@@ -74,7 +76,8 @@ def _gates(gates: T, token: T, head: T, inside: T, CORRECTS: tl.constexpr) -> T:
     # Softplus. Where 1 + exp(step) would lose the small term, its series takes over.
     grown = tl.exp(tl.minimum(step, 20.0))
     step = tl.where(step > 20, step, tl.where(grown < 1e-2, grown * (1 - grown * (0.5 - grown / 3)), tl.log(1 + grown)))
-    strength = step = tl.where(step < least, least, tl.where(step > most, most, step))
+    step = tl.where(step < least, least, tl.where(step > most, most, step))
+    strength = step
     if CORRECTS:
         strength = tl.sigmoid(
             tl.load(strengths + token * strength_stride + head, mask=inside, other=0.0).to(tl.float32)
@@ -163,9 +166,10 @@ def _carry(
     if tl.load(row + COUNT) == 0:
         return
     head, key, value, elements, exists = _my_share(offset, KEY_DIM, VALUE_DIM, KEYS, VALUES, CORRECTS)
-    resumed = exists & (tl.load(row + START) > 0)
-    own = in_state(memory, pages + tl.load(row + TABLES + GROUP), elements, resumed, PAGE)
-    state = tl.load(own, mask=resumed, other=0.0).to(tl.float32)
+    state = tl.zeros((KEYS, VALUES), tl.float32)
+    if tl.load(row + START) > 0:
+        own = in_state(memory, pages + tl.load(row + TABLES + GROUP), elements, exists, PAGE)
+        state = tl.load(own, mask=exists, other=0.0).to(tl.float32)
     states += head * (KEY_DIM * VALUE_DIM) + key[:, None] * VALUE_DIM + value[None, :]
     start, chunk = tl.load(row + FIRST), tl.load(row + FIRST_CHUNK).to(tl.int64)
     for number in range(tl.load(row + FIRST_SAVE), tl.load(row + STOP_SAVE)):

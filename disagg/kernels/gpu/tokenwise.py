@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
