@@ -39,7 +39,7 @@ class Outgoing(Transfer):
         reservation: Reservation,
         held: Held | None,
         lease: Lease,
-        when_written: Callable[[Callable[[], None]], None],
+        when_written: Callable[[Callable[[], None], bool], None],
         ended: Callable[["Outgoing"], None],
     ) -> None:
         super().__init__(key, settings, lock, reservation)
@@ -49,6 +49,8 @@ class Outgoing(Transfer):
         self.id: bytes | None = None
         self.readers: dict[object, Reader] = {}
         self._note: bytes | None = None
+        self._unreached = 0
+        """How many of its marks wait for the device."""
         self._when_written, self._on_end = when_written, ended
 
     def extend(self, tables: GivenTables) -> None:
@@ -91,7 +93,10 @@ class Outgoing(Transfer):
             if self._held:
                 memory.placement.check_covered(self.tables, self.whole.tokens, mark)
             self._reservation.claim_to_read(self._held)
-        self._when_written(lambda: self._reach(mark, note))
+            self._unreached += 1
+            alone = self._unreached == 1
+        # It follows its own earlier marks, but need not wait for other offers'.
+        self._when_written(lambda: self._reach(mark, note), alone)
 
     # The rest is for the transceiver itself, under the lock.
 
@@ -129,6 +134,7 @@ class Outgoing(Transfer):
         self._announce_end()
 
     def _reach(self, mark: Mark, note: bytes | None) -> None:
+        self._unreached -= 1
         if self.done or self._note is not None:
             return
         self.mark, self._note = self.mark.join(mark), note

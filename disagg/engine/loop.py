@@ -5,8 +5,8 @@ prepares a step, or passes on a first token, while another step runs.
 """
 
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 
 import torch
@@ -17,6 +17,7 @@ from disagg.engine.processes import Pipe
 from disagg.engine.runner import Outcome
 from disagg.engine.scheduler import Scheduler
 from disagg.engine.watchdog import Watchdog
+from disagg.errors import DisaggError
 from transceiver.layout import Shard
 
 
@@ -67,16 +68,20 @@ class Loop:
         threading.Thread(target=guarded, name=name, daemon=True).start()
 
     def _forward(self, rank: int, deliver: Callable[..., None]) -> None:
-        while True:
-            deliver(self._lines[rank].receive())
+        with _reaching(rank):
+            while True:
+                deliver(self._lines[rank].receive())
 
     def _report(self) -> None:
         while True:
             outcome = self._outcomes.get()
             with self._watchdog.timing("a step"):
                 ran = m.Ran(outcome())
-            if self._shard.rank == self._sampler:
-                (self._lines[0].send if self._shard.rank else self.tell)(ran)
+            if self._shard.rank == self._sampler == 0:
+                self.tell(ran)
+            elif self._shard.rank == self._sampler:
+                with _reaching(0):
+                    self._lines[0].send(ran)
 
     def _schedule(self, scheduler: Scheduler) -> None:
         while True:
@@ -98,6 +103,15 @@ class Loop:
         return news
 
     def _send(self, step: m.Step) -> None:
-        for line in self._lines.values():
-            line.send(step)
+        for rank, line in self._lines.items():
+            with _reaching(rank):
+                line.send(step)
         self._steps.put(step)
+
+
+@contextmanager
+def _reaching(rank: int) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, OSError) as error:
+        raise DisaggError(f"this worker's rank {rank} has gone; its own log says why") from error

@@ -1,7 +1,9 @@
 """The prompts that a worker is computing, and how they share a step's budget of tokens."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import starmap, takewhile
+from operator import eq
 
 from disagg.engine import messages as m
 
@@ -12,21 +14,23 @@ class Prompt:
     scheduled: int
     """How many of its tokens are cached, or in steps so far."""
     started: float = 0.0
+    _shared: dict[str, int] = field(default_factory=dict)
+    """For each waiting request, how many tokens of whole blocks the two begin with alike."""
 
     @property
     def left(self) -> int:
         return len(self.request.prompt) - self.scheduled
 
     def will_cache_for(self, other: m.Prefill | m.Generate, block_size: int) -> bool:
-        """Whether it has yet to compute at least half of the other's prompt, which that should then wait for.
+        """Whether it is still computing a prefix that is over half of the other's prompt, which should then wait.
 
         The other waits only while the tokens that the two share are computed, as it would on its own.
         """
-        ours, theirs = self.request.prompt, other.prompt
-        reach = -(-max(len(theirs) // 2, self.scheduled + 1) // block_size) * block_size
-        if self.request.salt != other.salt or reach >= len(theirs) or ours[:block_size] != theirs[:block_size]:
-            return False
-        return ours[:reach] == theirs[:reach]
+        if other.key not in self._shared:
+            pairs = zip(self.request.prompt, other.prompt if other.salt == self.request.salt else (), strict=False)
+            tokens = min(sum(takewhile(bool, starmap(eq, pairs))), len(other.prompt) - 1)
+            self._shared[other.key] = tokens // block_size * block_size
+        return self._shared[other.key] > max(self.scheduled, len(other.prompt) // 2)
 
 
 def share(prompts: Iterable[Prompt], budget: int, most: int) -> Sequence[tuple[Prompt, int]]:

@@ -87,7 +87,8 @@ def run(pipe: Pipe, model: Model, options: Options, seat: Seat) -> None:
     runner = Runner(decoder, pool, parallel, largest)
     if options.cuda_graphs and graphs.can_capture(seat.device, parallel):
         with watchdog.timing("the warm-up step"):
-            runner.capture(graphs.shapes(largest), decoder.longest + sizing.drafts)
+            by_layer = seat.role == "context" and options.overlap
+            runner.capture(graphs.shapes(largest), decoder.longest + sizing.drafts, by_layer)
     transceiver = _transceiver(seat, parallel, pool, _settings(model, options, seat.shard, pipe, loop.tell))
     store = Store(pool, options.host_pool_bytes)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from disagg.engine.graphs import Graphs
+from disagg.engine.graphs import Graphs, LayerDone
 from disagg.engine.messages import Sample
 from disagg.engine.sampling import MAX_TOP_LOGPROBS, Sampling, choose
 from disagg.models.decoder import Decoder
@@ -34,17 +34,16 @@ class Runner:
             self._sample(hidden[: len(every_kind)], every_kind, range(len(every_kind)))
         self._outcome(None, [])()
 
-    def capture(self, shapes: list[Shape], longest: int) -> None:
-        self._graphs = Graphs(self._forward, self._pool, shapes, self._hidden(1), longest)
+    def capture(self, shapes: list[Shape], longest: int, by_layer: bool) -> None:
+        self._graphs = Graphs(self._forward, self._pool, shapes, self._hidden(1), longest, by_layer)
 
-    def run(self, rows: Sequence[Row], samplings: Sequence[Sampling], layer_done: Callable[[int], None]) -> Outcome:
-        """`layer_done` hears of each layer with a cache once it is queued, unless a graph runs them all at once."""
+    def run(self, rows: Sequence[Row], samplings: Sequence[Sampling], layer_done: LayerDone) -> Outcome:
         shape = Shape.of(rows)
         if graph := self._graphs and self._graphs.holding(shape):
             batch = graph.batch
             batch.load(rows)
             self._take_over(graph.hidden[: shape.tokens])
-            hidden = self._pass_on(graph.replay()[: shape.tokens])
+            hidden = self._pass_on(graph.replay(layer_done)[: shape.tokens])
         else:
             batch = Batch.of(self._pool, rows)
             hidden = self._pass(batch, shape.tokens, layer_done)
@@ -66,10 +65,10 @@ class Runner:
     def _hidden(self, tokens: int) -> Tensor:
         return torch.empty(tokens, self._decoder.width, dtype=self._decoder.dtype, device=self._device)
 
-    def _pass(self, batch: Batch, tokens: int, layer_done: Callable[[int], None]) -> Tensor:
+    def _pass(self, batch: Batch, tokens: int, layer_done: LayerDone) -> Tensor:
         return self._pass_on(self._forward(batch, self._take_over(self._hidden(tokens)), layer_done))
 
-    def _forward(self, batch: Batch, hidden: Tensor, layer_done: Callable[[int], None] = lambda _: None) -> Tensor:
+    def _forward(self, batch: Batch, hidden: Tensor, layer_done: LayerDone) -> Tensor:
         return self._decoder(batch, hidden if self._shard.stage else self._ids[batch.index.ids], layer_done)
 
     def _take_over(self, hidden: Tensor) -> Tensor:

@@ -246,7 +246,7 @@ def test_a_rank_with_no_recurrent_layer_spends_nothing_on_state():
     assert second.pages(0) == (0, 0)
     first = Paging(Layout(pp=2).shards(spec)[0])
     least = Sizing(spec, Layout(pp=2), "generation", options, 0).least_bytes()
-    assert least == (50 * 2 + 1 + 50 * 4) * first.request_bytes(0)
+    assert least == (50 * 2 + 50 * 4) * first.request_bytes(0)
 
 
 def test_the_window_before_a_shared_branch_outlasts_those_that_only_slid_by():

@@ -41,7 +41,7 @@ def configure(folder, **changes):
         ([], "there is no prompt"),
         (["--prompt", "hello"], "no tokenizer files; give --prompt-ids"),
         (["--prompt-ids", "5," * 600], "too long for this model's 512"),
-        (["--prompt-ids", "5," * 400, "--generation", "tp=1", "--pool-size", "60KiB"], "too long for the pool"),
+        (["--prompt-ids", "5," * 400, "--generation", "tp=1", "--pool-size", "45KiB"], "too long for the pool"),
         (
             ["--prompt-ids", "5", "--pool-size", "1MiB", "--max-batch-size", "99"],
             "for --max-batch-size 99 x pp=1 requests",

@@ -11,9 +11,9 @@ PLAN = ("plan", "--model", "Llama-3.1-8B", "--context", "tp=2", "--generation", 
 def test_the_forecast_follows_from_its_assumptions(command):
     flags = ("--gpu-memory", "81GiB", "--weights-size", "20GiB", "--link-rate", "100Gbit/s", "--max-tokens", 8193)
     forecast = json.loads(command(*PLAN, *flags, "--requests-per-second", 5, "--json")[1])["capacity"]
-    # A token takes 128 KiB, so a prompt takes 1 GiB. A generation rank keeps one block for padding.
+    # A token takes 128 KiB, so a prompt takes 1 GiB.
     assert forecast["context"] == {"pool_bytes": 49 << 30, "request_bytes": 1 << 29, "requests": 98}
-    assert (forecast["generation"]["request_bytes"], forecast["generation"]["requests"]) == (2 << 30, 20)
+    assert (forecast["generation"]["request_bytes"], forecast["generation"]["requests"]) == (2 << 30, 21)
     assert (forecast["transfer_seconds"], forecast["link_load"]) == pytest.approx((2**30 / 12.5e9, 2**30 / 2.5e9))
     assert forecast["buffer_bytes"] == 128 << 20
 

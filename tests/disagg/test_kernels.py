@@ -171,10 +171,10 @@ def test_operations_on_single_tokens(sides, size):
     assert_agree(sides, run)
 
 
-@pytest.mark.parametrize("outputs", [64, 70])
-def test_experts(sides, size, outputs):
+@pytest.mark.parametrize(("rows", "outputs"), [(90, 64), (300, 64), (300, 70)])
+def test_experts(sides, size, rows, outputs):
     """One expert has no row, and the last rows belong to another rank."""
-    x, weights, ends = draw(90, 72), draw(4, outputs, 72), torch.tensor([3, 3, 80, 84], dtype=torch.int32)
+    x, weights, ends = draw(rows, 72), draw(4, outputs, 72), torch.tensor([3, 3, 80, 84], dtype=torch.int32)
     places, shares = torch.randperm(90).view(30, 3), draw(30, 3)
     places[places >= 84] = -1
 

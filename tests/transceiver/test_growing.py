@@ -179,3 +179,21 @@ def test_an_offer_whose_receiver_has_already_left_ends_at_once():
         later.close()
         eventually(lambda: ends.offers[0].done)
         assert isinstance(ends.sender.offer("late", BLOCK).error, Cancelled)
+
+
+@pytest.mark.gpu
+def test_a_seal_waits_for_its_own_marks_but_not_for_another_offers(device):
+    if device.type != "cuda":
+        pytest.skip("needs a GPU")
+    with Rig("direct", source="tp=1", destination="tp=1", device=device) as rig:
+        slow, quick = rig.start("slow", seal=False), rig.start("quick", seal=False)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(busy := torch.cuda.Stream()):
+            torch.cuda._sleep(1 << 32)
+            slow.offers[0].advance(tokens=1)
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for request in (slow, quick):
+                request.offers[0].seal(b"note of " + request.key.encode())
+        assert quick.offers[0].mark == quick.offers[0].whole and slow.offers[0].mark != slow.offers[0].whole
+        assert not busy.query()
+        rig.check(slow), rig.check(quick)

@@ -11,11 +11,14 @@ from torch import Tensor
 from disagg.kernels.gpu.common import T, lanes
 
 _ROWS, _COLUMNS, _DEPTH, _CHANNELS = 64, 64, 64, 1024
+_FEW_ROWS = 32
+"""With so few for an expert, reading its weights is all the work, and `grouped_mm` takes half as long again."""
 
 
 def grouped(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     experts, outputs, inputs = weights.shape
-    if x.dtype == torch.bfloat16 and not (outputs % 8 or inputs % 8) and experts and _has_grouped_mm(x.device):
+    aligned = x.dtype == torch.bfloat16 and outputs % 8 == inputs % 8 == 0
+    if aligned and len(x) > _FEW_ROWS * experts > 0 and _has_grouped_mm(x.device):
         return F.grouped_mm(x, weights.mT, offs=ends)
     out = x.new_empty(len(x), outputs)
     _grouped[experts, -(-outputs // _COLUMNS)](x, weights, ends, out, outputs, inputs, _ROWS, _COLUMNS, _DEPTH)
