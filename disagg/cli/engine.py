@@ -40,7 +40,7 @@ class EngineFlags:
         int | None, Option(min=1, help="Set that cap to each rank's share of a request this long.")
     ] = None
     chunk_size: Annotated[
-        int | None, Option(min=1, help="Tokens of prompts in one step. By default 2048 on the CPU, 8192 on a GPU.")
+        int | None, Option(min=1, help="Tokens of prompts in one step. By default 512 on the CPU, 8192 on a GPU.")
     ] = None
     overlap: Annotated[bool, Option(help="Let the cache leave while prefill runs.")] = True
     transfer_timeout: Annotated[float, Option(min=0.001, help="Seconds that a transfer may go without progress.")] = 600

@@ -11,7 +11,7 @@ from transceiver.settings import Route
 POOL_SHARE = {"cpu": 0.25, "cuda": 0.7}
 """Of the memory that is free after the weights and a warm-up. The rest is for activations and transfer buffers."""
 
-CHUNK_TOKENS = {"cpu": 2048, "cuda": 8192}
+CHUNK_TOKENS = {"cpu": 512, "cuda": 8192}
 
 
 @dataclass(frozen=True)

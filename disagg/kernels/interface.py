@@ -58,7 +58,7 @@ class Kernels(Protocol):
         """`activation(gate) * x`, of [token, dim] or [token, head, dim]."""
 
     def rotate(self, x: Tensor, positions: Tensor, frequencies: Tensor, factor: float) -> Tensor:
-        """Rotary embedding of each head's first channels, as two halves. It overwrites `x`."""
+        """Rotary embedding of each head's first channels, as two halves. It may overwrite `x`."""
 
     def grouped(self, x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         """Each run of rows through its own [output, input] matrix. `ends` says where the runs end."""

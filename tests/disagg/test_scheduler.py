@@ -69,7 +69,7 @@ def test_a_long_answer_and_many_short_ones_share_a_step():
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one():
-    worker = Worker()
+    worker = Worker(chunk_tokens=2048)
     worker.compute("long", range(125000))
     assert worker.step() == {"long": 2048}
     worker.compute("short", [1, 2, 3])

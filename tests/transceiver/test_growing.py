@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from tests.transceiver.rig import eventually
+from tests.transceiver.rig import Rig, eventually
 from tests.transceiver.small import BLOCK, PART, blocks, connected, hybrid_memory
 from transceiver import (
     CacheSpec,

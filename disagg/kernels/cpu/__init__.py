@@ -1,4 +1,4 @@
-"""The kernels in plain PyTorch. An answer's tokens, which do little work on much cache, go through numba in place."""
+"""The kernels for the CPU: plain PyTorch, and loops for numba where PyTorch would copy a cache or take many steps."""
 
 from disagg.kernels.cpu.attention import attend
 from disagg.kernels.cpu.conv import convolve

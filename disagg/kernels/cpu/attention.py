@@ -3,16 +3,12 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
+from disagg.kernels.cpu.compiled import Floats, Integers, kernel, share
 from disagg.pool.batch import Batch
-from disagg.pool.index import COUNT, FIRST, START, TABLES
+from disagg.pool.index import COUNT, START, TABLES
 from disagg.pool.views import Blocks
-from transceiver.native import compiled
-
-Floats = NDArray[np.float32]
-Integers = NDArray[np.int32]
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, reads: Tensor, scale: float, blocks: Blocks, batch: Batch) -> Tensor:
@@ -24,10 +20,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, reads: Tensor, scale: float, blocks:
     # numba has no 16-bit floats.
     in_place = batch.shape.answers if q.dtype == torch.float32 else 0
     if in_place:
+        answers, bundled = int(index.rows[:in_place, COUNT].sum()), (len(reads), -1)
         layer = (blocks.offset, blocks.shape[2], blocks.page, blocks.pages, blocks.window)
-        queries, memory = (q[: batch.shape.answer_tokens] * scale).numpy(), blocks.memory.numpy()
-        rows = np.ascontiguousarray(index.rows[:in_place, [FIRST, COUNT, START, TABLES + blocks.group]])
-        _attend_in_place(queries, memory, layer, reads.numpy(), rows, index.pages, out.numpy())
+        queries, results = (each.unflatten(1, bundled).numpy() for each in (q[:answers] * scale, out))
+        where = np.stack((positions[:answers], tables[index.owners[:answers]]), 1)
+        work = int(positions[:answers].sum()) * 2 * q[0].numel()
+        share(_attend_in_place, work, queries, blocks.memory.numpy(), layer, reads.numpy(), where, index.pages, results)
     for (first, count, start), table in zip(
         index.rows[in_place:, : START + 1].tolist(), tables[in_place:], strict=True
     ):
@@ -53,41 +51,45 @@ def _attend_to(q: Tensor, keys: Tensor, values: Tensor, scale: float, window: in
     return out[0].transpose(0, 1).flip(0)
 
 
-@compiled(nogil=True, fastmath={"reassoc", "contract"})
+@kernel
 def _attend_in_place(
+    part: int,
+    parts: int,
     q: Floats,
     memory: Floats,
     layer: tuple[int, int, int, int, int],
     reads: Integers,
-    rows: Integers,
+    tokens: Integers,
     pages: Integers,
     out: Floats,
 ) -> None:
+    """`q` and `out` are [token, bundle, head, dim]. `tokens` has each one's position, and where its table begins."""
     offset, size, page, per_block, window = layer
-    dim, bundle = q.shape[2], q.shape[1] // len(reads)
-    for first, count, start, table in rows:
-        for token in range(first, first + count):
-            stop = start + token - first + 1
-            oldest = max(stop - window, 0) if window else 0
-            weights = np.empty((bundle, stop - oldest), np.float32)
-            for number, kv_head in enumerate(reads):
-                queries = q[token, number * bundle : (number + 1) * bundle]
-                results = out[token, number * bundle : (number + 1) * bundle]
-                keys = offset + kv_head * 2 * size * dim
-                for at in range(oldest, stop):
-                    key = memory[pages[table + at // size * per_block + page], keys + at % size * dim :]
-                    for head in range(bundle):
-                        score = np.float32(0)
-                        for channel in range(dim):
-                            score += queries[head, channel] * key[channel]
-                        weights[head, at - oldest] = score
-                for head in range(bundle):
-                    weights[head] = np.exp(weights[head] - weights[head].max())
-                    weights[head] /= weights[head].sum()
-                results[:] = 0
-                for at in range(oldest, stop):
-                    value = memory[pages[table + at // size * per_block + page], keys + (size + at % size) * dim :]
-                    for head in range(bundle):
-                        weight = weights[head, at - oldest]
-                        for channel in range(dim):
-                            results[head, channel] += weight * value[channel]
+    _, bundles, heads, dim = q.shape
+    for job in range(part, len(tokens) * bundles, parts):
+        token, bundle = divmod(job, bundles)
+        stop, table = tokens[token, 0] + 1, tokens[token, 1] + page
+        oldest = max(stop - window, 0) if window else 0
+        queries, results = q[token, bundle], out[token, bundle]
+        weights = np.empty((heads, stop - oldest), np.float32)
+        start = offset + reads[bundle] * 2 * size * dim
+        for block in range(oldest // size, -(-stop // size)):
+            keys = memory[pages[table + block * per_block], start : start + size * dim].reshape(size, dim)
+            for at in range(max(block * size, oldest), min(block * size + size, stop)):
+                for head in range(heads):
+                    score = np.float32(0)
+                    for channel in range(dim):
+                        score += queries[head, channel] * keys[at - block * size, channel]
+                    weights[head, at - oldest] = score
+        for line in weights:
+            line[:] = np.exp(line - line.max())
+            line /= line.sum()
+        results[:] = 0
+        start += size * dim
+        for block in range(oldest // size, -(-stop // size)):
+            values = memory[pages[table + block * per_block], start : start + size * dim].reshape(size, dim)
+            for at in range(max(block * size, oldest), min(block * size + size, stop)):
+                for head in range(heads):
+                    weight = weights[head, at - oldest]
+                    for channel in range(dim):
+                        results[head, channel] += weight * values[at - block * size, channel]

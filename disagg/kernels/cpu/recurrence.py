@@ -1,20 +1,18 @@
 """Mamba2 and the gated delta rule: a prompt in chunks, and an answer token by token where its state lies."""
 
+from math import prod
+
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
+from disagg.kernels.cpu.compiled import Floats, Integers, kernel, share
 from disagg.kernels.cpu.scans import delta_scan, selective_scan
 from disagg.kernels.interface import Rule
 from disagg.pool.batch import Batch
 from disagg.pool.index import COUNT, FIRST, FIRST_SAVE, START, STOP_SAVE, TABLES
 from disagg.pool.views import Part
-from transceiver.native import compiled
-
-Floats = NDArray[np.float32]
-Integers = NDArray[np.int32]
 
 
 def recur(
@@ -31,7 +29,8 @@ def recur(
         gates = log_decay.exp().contiguous().numpy(), strength.contiguous().numpy()
         rows = np.ascontiguousarray(index.rows[:in_place, [FIRST, COUNT, FIRST_SAVE, TABLES + state.group]])
         where = state.memory.numpy(), state.offset, index.pages, index.saves[:, 1 + state.group].copy()
-        _step_in_place(inputs, gates, rule.corrects, where, rows, out.numpy())
+        work = 3 * batch.shape.answer_tokens * prod(state.shape)
+        share(_step_in_place, work, inputs, gates, rule.corrects, where, rows, out.numpy())
     for row in index.rows[in_place:][index.rows[in_place:, COUNT] > 0]:
         mine, saves = slice(row[FIRST], row[FIRST] + row[COUNT]), index.saves[row[FIRST_SAVE] : row[STOP_SAVE]]
         before = torch.zeros(1, *state.shape)
@@ -46,8 +45,10 @@ def recur(
     return out.to(dtype)
 
 
-@compiled(nogil=True, fastmath={"reassoc", "contract"})
+@kernel
 def _step_in_place(
+    part: int,
+    parts: int,
     inputs: tuple[Floats, Floats, Floats],
     gates: tuple[Floats, Floats],
     corrects: bool,
@@ -61,7 +62,7 @@ def _step_in_place(
     flat, change = np.empty(key_dim * value_dim, np.float32), np.empty(value_dim, np.float32)
     by_key, by_value = flat.reshape(key_dim, value_dim), flat.reshape(value_dim, key_dim)
     for first, count, first_save, table in rows:
-        for head in range(heads if count else 0):
+        for head in range(part, heads if count else 0, parts):
             _exchange(flat, memory, pages[table:], offset + head * len(flat), False)
             for token in range(first, first + count):
                 key, query = k[token, head * k.shape[1] // heads], q[token, head * k.shape[1] // heads]
@@ -89,7 +90,7 @@ def _step_in_place(
                 _exchange(flat, memory, pages[saves[first_save + token - first] :], offset + head * len(flat), True)
 
 
-@compiled(nogil=True)
+@kernel
 def _exchange(values: Floats, memory: Floats, table: Integers, offset: int, to_pool: bool) -> None:
     done = 0
     while done < len(values):

@@ -2,10 +2,12 @@
 
 from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from disagg.kernels.cpu.compiled import Floats, Integers, kernel, share
 from disagg.kernels.interface import Activation, Function
 
 ACTIVATIONS: dict[Activation, Function] = {
@@ -31,7 +33,10 @@ def projection(weight: Tensor, bias: Tensor | None) -> Function:
 
 
 def norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return (F.rms_norm(x.float(), x.shape[-1:], eps=eps) * weight).to(x.dtype)
+    out, dim = torch.empty(x.shape), x.shape[-1]
+    lines, weights, results = (each.numpy().reshape(-1, dim) for each in (x.float().contiguous(), weight, out))
+    share(_norm, out.numel(), lines, weights, eps, results)
+    return out.to(x.dtype)
 
 
 def add_norm(hidden: Tensor, branch: Tensor, scale: float, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -45,12 +50,9 @@ def gate(activation: Activation, gate: Tensor, x: Tensor | None = None) -> Tenso
 
 
 def rotate(x: Tensor, positions: Tensor, frequencies: Tensor, factor: float) -> Tensor:
-    half = len(frequencies)
-    angles = positions[: len(x), None, None] * frequencies
-    cos, sin = angles.cos() * factor, angles.sin() * factor
-    low, high = x[..., :half], x[..., half : 2 * half]
-    x[..., :half], x[..., half : 2 * half] = low * cos - high * sin, high * cos + low * sin
-    return x
+    out = x.float().contiguous()
+    share(_rotate, out.numel(), out.numpy(), positions.numpy(), frequencies.numpy(), factor)
+    return out.to(x.dtype)
 
 
 def grouped(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
@@ -65,3 +67,26 @@ def grouped(x: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 def blend(results: Tensor, places: Tensor, weights: Tensor) -> Tensor:
     chosen = results[places].float().masked_fill_(places[..., None] < 0, 0)
     return (weights[:, None] @ chosen)[:, 0].to(results.dtype)
+
+
+@kernel
+def _norm(part: int, parts: int, x: Floats, weights: Floats, eps: float, out: Floats) -> None:
+    for line in range(part, len(x), parts):
+        squares = np.float32(0)
+        for channel in range(x.shape[1]):
+            squares += x[line, channel] * x[line, channel]
+        factor, head = np.float32(1 / np.sqrt(squares / x.shape[1] + eps)), line % len(weights)
+        for channel in range(x.shape[1]):
+            out[line, channel] = x[line, channel] * factor * weights[head, channel]
+
+
+@kernel
+def _rotate(part: int, parts: int, x: Floats, positions: Integers, frequencies: Floats, factor: float) -> None:
+    half = len(frequencies)
+    for token in range(part, len(x), parts):
+        for channel in range(half):
+            angle = np.float32(positions[token]) * frequencies[channel]
+            cos, sin = np.cos(angle) * factor, np.sin(angle) * factor
+            for head in range(x.shape[1]):
+                low, high = x[token, head, channel], x[token, head, half + channel]
+                x[token, head, channel], x[token, head, half + channel] = low * cos - high * sin, high * cos + low * sin

@@ -62,7 +62,9 @@ class Sizes:
 
 MODELS = {
     "cuda": {
-        "dense": Model(CASES["cuda"]["dense-3.7b"].config | LONG, weights=7, pool=4, single_cache=5.5, pair_cache=1.2),
+        "dense": Model(
+            CASES["cuda"]["dense-3.7b"].config | LONG, weights=7, pool=5.5, single_cache=5.5, pair_cache=1.2
+        ),
         "moe": Model(MOE | LONG, weights=12.9, pool=2, single_cache=1.5, pair_cache=0.6),
     },
     "cpu": {
