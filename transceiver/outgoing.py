@@ -1,5 +1,6 @@
 """The sender's end of one transfer, on one rank."""
 
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import repeat
@@ -25,6 +26,13 @@ class Reader:
     """How many entries of each table it has been sent."""
 
 
+@dataclass
+class _LetGo:
+    mark: Mark
+    note: bytes | None
+    written: bool = False
+
+
 class Outgoing(Transfer):
     """An offer. The caller leaves its blocks unchanged until it is `done`, or until `close` returns."""
 
@@ -39,7 +47,7 @@ class Outgoing(Transfer):
         reservation: Reservation,
         held: Held | None,
         lease: Lease,
-        when_written: Callable[[Callable[[], None], bool], None],
+        when_written: Callable[[Callable[[], None]], None],
         ended: Callable[["Outgoing"], None],
     ) -> None:
         super().__init__(key, settings, lock, reservation)
@@ -49,8 +57,7 @@ class Outgoing(Transfer):
         self.id: bytes | None = None
         self.readers: dict[object, Reader] = {}
         self._note: bytes | None = None
-        self._unreached = 0
-        """How many of its marks wait for the device."""
+        self._waiting: deque[_LetGo] = deque()
         self._when_written, self._on_end = when_written, ended
 
     def extend(self, tables: GivenTables) -> None:
@@ -93,10 +100,8 @@ class Outgoing(Transfer):
             if self._held:
                 memory.placement.check_covered(self.tables, self.whole.tokens, mark)
             self._reservation.claim_to_read(self._held)
-            self._unreached += 1
-            alone = self._unreached == 1
-        # It follows its own earlier marks, but need not wait for other offers'.
-        self._when_written(lambda: self._reach(mark, note), alone)
+            self._waiting.append(call := _LetGo(mark, note))
+        self._when_written(lambda: self._written(call))
 
     # The rest is for the transceiver itself, under the lock.
 
@@ -133,8 +138,14 @@ class Outgoing(Transfer):
         self.readers.clear()
         self._announce_end()
 
+    def _written(self, call: _LetGo) -> None:
+        """A mark takes effect after this offer's earlier ones, whichever streams they were given on."""
+        call.written = True
+        while self._waiting and self._waiting[0].written:
+            first = self._waiting.popleft()
+            self._reach(first.mark, first.note)
+
     def _reach(self, mark: Mark, note: bytes | None) -> None:
-        self._unreached -= 1
         if self.done or self._note is not None:
             return
         self.mark, self._note = self.mark.join(mark), note

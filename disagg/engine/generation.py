@@ -100,7 +100,8 @@ class GenerationScheduler(Scheduler):
         if not self._running or self._sizing.stages > 1 or self._sizing.drafts:
             return {}
         rows = self._running[0].rows
-        return {row.key: number - len(rows) for number, row in enumerate(rows)}
+        samples = sum(row.samples for row in rows)
+        return {row.key: number - samples for number, row in enumerate(rows) if not row.prompt}
 
     def _answer_row(self, key: str, answer: _Answer, last: int) -> m.Row:
         draft = answer.text.draft(self._sizing.drafts) if self._free_scratch else []

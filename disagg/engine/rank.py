@@ -1,5 +1,6 @@
 """A rank's process: load the weights, open the pool and the transceiver, then take steps until it is told to stop."""
 
+import gc
 import os
 import sys
 import threading
@@ -44,6 +45,8 @@ from transceiver.settings import Settings
 
 _SWITCH_SECONDS = 0.0005
 """How long a thread that has a token to pass on may wait for one that is busy in Python."""
+_COLLECT_AFTER = 20_000
+"""New objects between collections. By default a few long prompts start one that walks the whole prefix tree."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,7 @@ def _join(seat: Seat) -> Parallel:
         os.environ.setdefault(name, interface(seat.host))
     os.environ.setdefault("NCCL_DEBUG", "WARN")
     sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.set_threshold(_COLLECT_AFTER)
     torch.set_num_threads(seat.threads)
     if seat.device.type == "cuda":
         torch.cuda.set_device(seat.device)

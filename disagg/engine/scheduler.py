@@ -98,15 +98,20 @@ class Scheduler(ABC):
         return step
 
     def _next_rows(self) -> tuple[m.Row, ...]:
-        """Each stage has a step. A single stage may have a second one behind a step of answers alone.
+        if not self._has_room():
+            return ()
+        chunks = share(self._prompts.values(), self._options.step_tokens, self._options.max_batch_size)
+        return (*self._answer_rows(), *(self._prompt_row(*chunk) for chunk in chunks))
 
-        Behind a prompt that would gain little, and a prompt that comes meanwhile would wait for both.
+    def _has_room(self) -> bool:
+        """Each stage has a step, and a single stage has a second one waiting behind it.
+
+        A step with prompts takes long, so the next is held back for those that come meanwhile, unless it is full.
         """
-        stages, running = self._sizing.stages, self._running
-        if len(running) < stages or (len(running) == stages == 1 and not running[0].rows[-1].prompt):
-            chunks = share(self._prompts.values(), self._options.step_tokens, self._options.max_batch_size)
-            return (*self._answer_rows(), *(self._prompt_row(*chunk) for chunk in chunks))
-        return ()
+        if not len(self._running) == self._sizing.stages == 1:
+            return len(self._running) < self._sizing.stages
+        full = sum(prompt.left for prompt in self._prompts.values()) >= self._options.step_tokens
+        return full or not self._running[0].rows[-1].prompt
 
     def _prompt_row(self, prompt: Prompt, count: int) -> m.Row:
         key, start = prompt.request.key, prompt.scheduled

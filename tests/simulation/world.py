@@ -158,8 +158,7 @@ class Lane:
 
     def __init__(self, device, loop, check_memory):
         self._later = partial(loop.node.world.later, self, loop.node)
-        self.after_caller = lambda action, may_overtake: loop.node.world.later((self, "caller"), loop.node, action)
-        self.after_copies = self._later
+        self.after_caller, self.after_copies = partial(loop.node.world.later, (self, "caller"), loop.node), self._later
 
     def copy(self, copy, done):
         start, stop = copy.span.start, copy.span.stop

@@ -83,9 +83,9 @@ class GpuLane:
         self._spare_events.append(event)
         cuda.check(launch.follow(self._queue, self._current_stream(self._device.index), event), "ordering two streams")
 
-    def after_caller(self, action: Callable[[], None], may_overtake: bool) -> None:
+    def after_caller(self, action: Callable[[], None]) -> None:
         stream = torch.cuda.current_stream(self._device)
-        if may_overtake and stream.query():
+        if stream.query():
             return self._loop.serial(action)
         written = stream.record_event()
 

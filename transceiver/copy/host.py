@@ -42,7 +42,7 @@ class HostLane:
     def follow_caller(self) -> None:
         """On the CPU the caller's work is done when it calls."""
 
-    def after_caller(self, action: Callable[[], None], may_overtake: bool) -> None:
+    def after_caller(self, action: Callable[[], None]) -> None:
         self._serial(action)
 
     def after_copies(self, action: Callable[[], object]) -> None:

@@ -23,10 +23,10 @@ class Lane(Protocol):
     def follow_caller(self) -> None:
         """Hold later copies until the device work that the calling thread has queued is finished."""
 
-    def after_caller(self, action: Callable[[], None], may_overtake: bool) -> None:
+    def after_caller(self, action: Callable[[], None]) -> None:
         """Run `action` once the device work that the calling thread has queued is finished.
 
-        Actions run in order. One that may overtake runs at once, if there is no such work.
+        If there is none, the action may overtake earlier ones.
         """
 
     def after_copies(self, action: Callable[[], object]) -> None: ...

@@ -1,9 +1,11 @@
 """The servers of a run. Each is planned with the memory that it takes, and started when that is free."""
 
 import asyncio
+import importlib.util
 import os
 import signal
 import sys
+import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -104,12 +106,21 @@ class Vllm(Member):
         flags += ("--no-enable-prefix-caching",)
         if gpu:
             flags += ("--max-cudagraph-capture-size", GRAPH_SIZES[-1], "--cudagraph-capture-sizes", *GRAPH_SIZES)
-        connector, env = None, TUNED
+        connector, env = None, TUNED | (self._tuned_experts() if gpu else {})
         if self._side != "single":
             method = PULL if gpu else HOST_PULL
             connector = role(self._side, method.connector)
             env = env | method.environment | {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
         self.server = self.cluster.serve(*flags, connector=connector, env=env, graphs=True)
+
+    def _tuned_experts(self):
+        """An H200 has an H100's processor, and gets that card's tuned settings where vLLM has none for it."""
+        configs = Path(importlib.util.find_spec("vllm").origin).parent / "model_executor/layers/fused_moe/configs"
+        folder = Path(self.cluster.enter_context(tempfile.TemporaryDirectory()))
+        for path in configs.glob("*H100_80GB_HBM3.json"):
+            if not (configs / (name := path.name.replace("H100_80GB_HBM3", "H200"))).exists():
+                (folder / name).symlink_to(path)
+        return {"VLLM_TUNED_CONFIG_FOLDER": str(folder)}
 
     def warm(self):
         """Triton compiles and tunes at the first requests, which can thus overlap the other servers' starts."""
