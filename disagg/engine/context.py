@@ -15,25 +15,18 @@ class ContextScheduler(Scheduler):
     def __init__(self, sizing: Sizing, options: Options, emit: Emit, offers: Mapping[str, Outgoing]) -> None:
         super().__init__(sizing, options, emit)
         self._offers = offers
-        self._waiting: dict[str, m.Prefill] = {}
 
     def submit(self, command: m.Command) -> None:
         match command:
-            case m.Prefill(key, prompt) if self._fits_ever(key, len(prompt), 1, computes=True):
-                self._waiting[key] = command
-            case m.Abort(key) if self._waiting.pop(key, None) or key in self._holdings:
+            case m.Prefill():
+                self._arrive(command)
+            case m.Abort(key) if key in self._waiting or key in self._holdings:
                 self._end(key, ABORTED)
 
     def _hear_transfers(self) -> None:
         for key in list(self._holdings):
             if (offer := self._offers.get(key)) and offer.done:
                 self._end(key, offer.error)
-
-    def _admit_waiting(self) -> tuple[m.Admit, ...]:
-        admitted = self._admit_in_order(self._waiting.values())
-        for admit in admitted:
-            del self._waiting[admit.key]
-        return admitted
 
     def _prefilled(self, first: m.Token) -> None:
         self._offers[first.key].seal(m.CODEC.encode(first))

@@ -43,7 +43,7 @@ class Executor(ABC, Generic[T]):
         self._store.mover.wait()
         return self._run(step)
 
-    def _forward(self, step: m.Step, layer_done: Callable[[int], None] = lambda _: None) -> Outcome:
+    def _launch(self, step: m.Step, layer_done: Callable[[int], None] = lambda _: None) -> Outcome:
         rows = []
         for row in step.rows:
             tables = self._store.tables(row.key)
@@ -96,7 +96,7 @@ class ContextExecutor(Executor[Outgoing]):
             if self._overlap and longest:
                 self.transfers[longest.key].advance(layers=layer + 1)
 
-        outcome = self._forward(step, layer_done)
+        outcome = self._launch(step, layer_done)
         for row in step.rows:
             offer, stop = self.transfers[row.key], row.start + len(row.ids)
             if row.samples and self._shard.rank:
@@ -149,4 +149,4 @@ class GenerationExecutor(Executor[Incoming]):
         return [Save(place + 1, self._scratch[row.scratch][place]) for place in range(len(row.ids))]
 
     def _run(self, step: m.Step) -> Outcome:
-        return self._forward(step)
+        return self._launch(step)

@@ -51,7 +51,7 @@ class GenerationScheduler(Scheduler):
         match command:
             case m.Connect():
                 self._connect.append(command)
-            case m.Generate(key, sender, prompt) if self._fits_ever(key, len(prompt), command.max_tokens, not sender):
+            case m.Generate(key, sender, prompt) if self._arrive(command):
                 self._arriving[key] = command
                 if sender:
                     self._expect.append(m.Expect(key, sender, len(prompt)))
@@ -63,13 +63,10 @@ class GenerationScheduler(Scheduler):
             if (transfer := self._transfers.get(key)) and transfer.done:
                 self._take_over(self._arriving.pop(key), transfer)
 
-    def _admit_waiting(self) -> tuple[m.Admit, ...]:
-        return self._admit_in_order(
-            request
-            for key, request in self._arriving.items()
-            if key not in self._holdings
-            if not request.sender or (key in self._transfers and self._transfers[key].offered)
-        )
+    def _admit_offered(self) -> None:
+        for key in self._admissible():
+            if (transfer := self._transfers.get(key)) and transfer.offered and not self._admit(self._waiting[key]):
+                return
 
     def _complete(self, step: m.Step) -> m.Step:
         return replace(
@@ -143,7 +140,7 @@ class GenerationScheduler(Scheduler):
         # Caching a long prompt's blocks takes milliseconds, which the first token need not wait for.
         self._flush()
         self._allocator(request.key).settle(holding, len(request.prompt))
-        self._refused = None
+        self._more_room = True
         self._end_if_over(answer)
 
     def _begin(self, request: m.Generate, first: m.Token) -> _Answer:

@@ -38,11 +38,11 @@ class Loop:
         """Launch steps until the worker is told to stop. It raises the error of any of the threads."""
         self._start("outcomes", self._report)
         if self._shard.rank:
-            self._start("steps", lambda: self._forward(0, self._steps.put))
+            self._start("steps", lambda: self._relay(0, self._steps.put))
         else:
             self._start("scheduler", lambda: self._schedule(scheduler))
             if self._sampler:
-                self._start("samples", lambda: self._forward(self._sampler, self.tell))
+                self._start("samples", lambda: self._relay(self._sampler, self.tell))
         while not isinstance(step := self._steps.get(), Exception):
             if step.stop:
                 return
@@ -67,7 +67,7 @@ class Loop:
 
         threading.Thread(target=guarded, name=name, daemon=True).start()
 
-    def _forward(self, rank: int, deliver: Callable[..., None]) -> None:
+    def _relay(self, rank: int, deliver: Callable[..., None]) -> None:
         with _reaching(rank):
             while True:
                 deliver(self._lines[rank].receive())

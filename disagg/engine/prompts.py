@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import starmap, takewhile
+from itertools import takewhile
 from operator import eq
 
 from disagg.engine import messages as m
@@ -12,7 +12,7 @@ from disagg.engine import messages as m
 class Prompt:
     request: m.Prefill | m.Generate
     scheduled: int
-    """How many of its tokens are cached, or in steps so far."""
+    """How many of its tokens are cached, or in steps so far. Until it is admitted, this is a guess."""
     started: float = 0.0
     _shared: dict[str, int] = field(default_factory=dict)
     """For each waiting request, how many tokens of whole blocks the two begin with alike."""
@@ -21,16 +21,18 @@ class Prompt:
     def left(self) -> int:
         return len(self.request.prompt) - self.scheduled
 
-    def will_cache_for(self, other: m.Prefill | m.Generate, block_size: int) -> bool:
-        """Whether it is still computing a prefix that is over half of the other's prompt, which should then wait.
+    def will_cache_for(self, other: "Prompt", block_size: int) -> bool:
+        """Whether it is still computing a prefix that is over half of the other, which should then wait.
 
-        The other waits only while the tokens that the two share are computed, as it would on its own.
+        The other never waits for a prompt that is much longer, since that may get no tokens for a long time.
         """
-        if other.key not in self._shared:
-            pairs = zip(self.request.prompt, other.prompt if other.salt == self.request.salt else (), strict=False)
-            tokens = min(sum(takewhile(bool, starmap(eq, pairs))), len(other.prompt) - 1)
-            self._shared[other.key] = tokens // block_size * block_size
-        return self._shared[other.key] > max(self.scheduled, len(other.prompt) // 2)
+        ours, theirs = self.request, other.request
+        if ours.salt != theirs.salt or self.left > 2 * len(theirs.prompt):
+            return False
+        if theirs.key not in self._shared:
+            tokens = sum(takewhile(bool, map(eq, ours.prompt, theirs.prompt[:-1])))
+            self._shared[theirs.key] = tokens // block_size * block_size
+        return self._shared[theirs.key] > max(self.scheduled, len(theirs.prompt) // 2)
 
 
 def share(prompts: Iterable[Prompt], budget: int, most: int) -> Sequence[tuple[Prompt, int]]:

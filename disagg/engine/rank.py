@@ -74,7 +74,7 @@ def run(pipe: Pipe, model: Model, options: Options, seat: Seat) -> None:
     check_unchanged(weights.checkpoint.files, model.stamps)
     del weights
     paging = Paging(seat.shard, options.block_size)
-    largest = _largest_step(seat, options)
+    largest = _largest_step(model, seat, options)
     parallel.least(0)  # The wait for a rank that is still loading is no hang.
     with watchdog.timing("the warm-up step"):
         _warm_up(Runner(decoder, Pool(paging, 0, seat.device), parallel, largest), largest, seat.device)
@@ -131,12 +131,13 @@ def _join(seat: Seat) -> Parallel:
     return parallel
 
 
-def _largest_step(seat: Seat, options: Options) -> Shape:
-    """Its `prompt_saves` are those of one prompt: only the warm-up reads them."""
-    rows = options.max_batch_size
+def _largest_step(model: Model, seat: Seat, options: Options) -> Shape:
+    sizing, rows = Sizing(model.spec, seat.shard.layout, seat.role, options, 0), options.max_batch_size
     answers = rows if seat.role == "generation" else 0
-    answer_tokens = answers * (1 + options.draft_tokens)
-    return Shape(answer_tokens + options.step_tokens, answers, answer_tokens, rows, 2)
+    answer_tokens = answers * (1 + sizing.drafts)
+    # A prompt saves its own state, and snapshots at its last block, at a branch and at every interval.
+    saves = 3 * rows + options.step_tokens // sizing.allocators[0].snapshot_interval
+    return Shape(answer_tokens + options.step_tokens, answers, answer_tokens, rows, saves)
 
 
 def _warm_up(runner: Runner, largest: Shape, device: torch.device) -> None:

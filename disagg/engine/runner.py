@@ -30,8 +30,8 @@ class Runner:
         """Run a step that is all padding, which loads the kernels and touches no page."""
         hidden = self._pass(Batch.of(self._pool, [], shape), shape.tokens, lambda _: None)
         if self._is_last:
-            every_kind = [Sampling(1.0, 0.5, 2, 0, MAX_TOP_LOGPROBS), Sampling()][: min(shape.tokens, shape.prompts)]
-            self._sample(hidden[: len(every_kind)], every_kind, range(len(every_kind)))
+            samples = min(shape.tokens, shape.answer_tokens + shape.prompts)
+            self._sample(hidden[:samples], [Sampling(1.0, 0.5, 2, 0, MAX_TOP_LOGPROBS)] * samples, range(samples))
         self._outcome(None, [])()
 
     def capture(self, shapes: list[Shape], longest: int, by_layer: bool) -> None:

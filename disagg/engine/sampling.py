@@ -15,6 +15,8 @@ from disagg.errors import DisaggError
 
 MAX_TOP_LOGPROBS = 20
 _COLDEST = 1e-5
+_DRAWN_AT_ONCE = 32
+"""A draw takes about 50 bytes for each word of the vocabulary."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ def choose(logprobs: Tensor, samplings: Sequence[Sampling], positions: Sequence[
     The log-probabilities are the model's, before any temperature. Nothing here waits for the GPU.
     """
     ids = logprobs.argmax(-1, keepdim=True)
-    if drawn := [number for number, each in enumerate(samplings) if each.temperature >= _COLDEST]:
+    warm = [number for number, each in enumerate(samplings) if each.temperature >= _COLDEST]
+    for drawn in (warm[start : start + _DRAWN_AT_ONCE] for start in range(0, len(warm), _DRAWN_AT_ONCE)):
         rows = _on_device(drawn, torch.int64, logprobs)
         ids[rows] = _draw(logprobs[rows], [samplings[n] for n in drawn], [positions[n] for n in drawn])
     if top:

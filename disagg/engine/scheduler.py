@@ -7,7 +7,7 @@ as done once it is sent, and only its samples must be waited for.
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import TypeVar
@@ -31,39 +31,51 @@ _NOTHING = m.Step()
 
 
 class Scheduler(ABC):
-    """Requests are admitted in order, and never past one that waits for memory, so that a long one does not starve."""
+    """A prompt is admitted when it first gets tokens of a step, so one that only waits holds no memory anywhere.
+
+    No request is admitted past an older one for which there was no room, so that a long one does not starve.
+    """
 
     def __init__(self, sizing: Sizing, options: Options, emit: Emit) -> None:
         self._sizing, self._options, self._emit = sizing, options, emit
-        self._replicas: dict[str, int] = {}
-        self._holdings: dict[str, Holding] = {}
+        self._waiting: dict[str, m.Prefill | m.Generate] = {}
+        """Those that have not been admitted, oldest first."""
         self._prompts: dict[str, Prompt] = {}
+        """Those that are computed here, admitted or not, oldest first."""
+        self._holdings: dict[str, Holding] = {}
+        self._replicas: dict[str, int] = {}
         self._running: deque[m.Step] = deque()
         """The steps with rows whose samples have not come."""
+        self._admitted: list[m.Admit] = []
         self._release: list[str] = []
         self._events: list[m.Event] = []
-        self._refused: str | None = None
+        self._refused = ""
+        """The oldest waiting request for which there was no room."""
+        self._more_room = False
+        """Whether a release or newly cached blocks have come since. Until then its prompt is not matched again."""
 
     @abstractmethod
     def submit(self, command: m.Command) -> None: ...
 
     def steps(self) -> Iterator[m.Step]:
-        """All that can be sent now. Send each before asking for the next."""
+        """All that can be sent now. Send each before asking for the next, and ask until there is none."""
         while True:
             self._hear_transfers()
             self._flush()
-            admit = self._admit_waiting()
-            step = self._complete(m.Step(release=drain(self._release), admit=admit, rows=self._next_rows()))
+            self._admit_offered()
+            rows = (*self._answer_rows(), *self._prompt_rows()) if self._has_room() else ()
+            step = self._complete(m.Step(release=drain(self._release), admit=drain(self._admitted), rows=rows))
             if step == _NOTHING:
                 return
-            if step.rows:
+            if rows:
                 self._running.append(step)
             yield replace(step, orders=self._orders())
-            for row in step.rows:
-                # A draft may be rejected. The orders that this gives go with the next step.
+            # This takes milliseconds for a long prompt, so it follows the sending. Its orders go with the next step.
+            for row in rows:
+                # Of an answer's row only the first token is sure to stay.
                 written = row.start + (len(row.ids) if row.prompt else 1)
                 self._allocator(row.key).settle(self._holdings[row.key], written)
-                self._refused = None if row.prompt else self._refused
+                self._more_room |= row.prompt
 
     def ran(self, samples: Sequence[m.Sample]) -> None:
         """The oldest running step has ended. Some of its requests may have ended before it."""
@@ -82,10 +94,10 @@ class Scheduler(ABC):
     def _hear_transfers(self) -> None: ...
 
     @abstractmethod
-    def _admit_waiting(self) -> tuple[m.Admit, ...]: ...
-
-    @abstractmethod
     def _prefilled(self, first: m.Token) -> None: ...
+
+    def _admit_offered(self) -> None:  # noqa: B027
+        """Admit the requests whose caches come from elsewhere."""
 
     def _answer_rows(self) -> list[m.Row]:
         return []
@@ -97,12 +109,6 @@ class Scheduler(ABC):
         """Add what only one role has."""
         return step
 
-    def _next_rows(self) -> tuple[m.Row, ...]:
-        if not self._has_room():
-            return ()
-        chunks = share(self._prompts.values(), self._options.step_tokens, self._options.max_batch_size)
-        return (*self._answer_rows(), *(self._prompt_row(*chunk) for chunk in chunks))
-
     def _has_room(self) -> bool:
         """Each stage has a step, and a single stage has a second one waiting behind it.
 
@@ -112,6 +118,18 @@ class Scheduler(ABC):
             return len(self._running) < self._sizing.stages
         full = sum(prompt.left for prompt in self._prompts.values()) >= self._options.step_tokens
         return full or not self._running[0].rows[-1].prompt
+
+    def _prompt_rows(self) -> list[m.Row]:
+        """Admission shows how much of a prompt is cached, so the budget is shared anew after each."""
+        options, passed_over = self._options, set[Prompt]()
+        while True:
+            keys = {*self._holdings, *self._admissible()}
+            prompts = (prompt for key, prompt in self._prompts.items() if key in keys and prompt not in passed_over)
+            chunks = share(prompts, options.step_tokens, options.max_batch_size)
+            if not (new := next((prompt for prompt, _ in chunks if prompt.request.key in self._waiting), None)):
+                return [self._prompt_row(*chunk) for chunk in chunks]
+            if self._gains_by_waiting(new) or not self._admit(new.request):
+                passed_over.add(new)
 
     def _prompt_row(self, prompt: Prompt, count: int) -> m.Row:
         key, start = prompt.request.key, prompt.scheduled
@@ -124,43 +142,45 @@ class Scheduler(ABC):
         ids = prompt.request.prompt[start : prompt.scheduled]
         return m.Row(key, start, ids, prompt.request.sampling, True, 0 if prompt.left else 1, snapshots)
 
-    def _fits_ever(self, key: str, prompt_tokens: int, max_tokens: int, computes: bool) -> bool:
+    def _arrive(self, request: m.Prefill | m.Generate) -> bool:
+        """Queue a request, unless it could never be admitted."""
+        key, prompt = request.key, request.prompt
+        computes = isinstance(request, m.Prefill) or not request.sender
         try:
-            self._sizing.check_request(prompt_tokens, max_tokens, computes)
+            self._sizing.check_request(len(prompt), _max_tokens(request), computes)
         except DisaggError as error:
             self._events.append(m.Ended(key, str(error), self._sizing.live_bytes, "too_long"))
             return False
+        self._waiting[key] = request
+        if computes:
+            cached = max(allocator.cached_tokens(prompt[:-1], request.salt) for allocator in self._sizing.allocators)
+            self._prompts[key] = Prompt(request, cached)
         return True
 
-    def _admit_in_order(self, requests: Iterable[m.Prefill | m.Generate]) -> tuple[m.Admit, ...]:
-        admitted = []
-        for request in requests:
-            # Only a release or newly cached blocks make room, so a long prompt is not matched again at every step.
-            if len(self._holdings) >= self._sizing.max_requests or request.key == self._refused:
-                break
-            computes = isinstance(request, m.Prefill) or not request.sender
-            if computes and self._gains_by_waiting(request):
-                continue
-            if not (admit := self._admit(request, computes)):
-                self._refused = request.key
-                break
-            admitted.append(admit)
-        return tuple(admitted)
+    def _admissible(self) -> list[str]:
+        keys = list(self._waiting)
+        if self._refused not in self._waiting:
+            return keys
+        older = keys[: keys.index(self._refused)]
+        return [*older, self._refused] if self._more_room else older
 
-    def _gains_by_waiting(self, request: m.Prefill | m.Generate) -> bool:
-        size = self._options.block_size
-        return self._options.reuse and any(each.will_cache_for(request, size) for each in self._prompts.values())
+    def _gains_by_waiting(self, new: Prompt) -> bool:
+        admitted = (prompt for key, prompt in self._prompts.items() if key in self._holdings)
+        return self._options.reuse and any(each.will_cache_for(new, self._options.block_size) for each in admitted)
 
-    def _admit(self, request: m.Prefill | m.Generate, computes: bool) -> m.Admit | None:
-        key, prompt = request.key, request.prompt
-        tokens = self._sizing.tokens(len(prompt), request.max_tokens if isinstance(request, m.Generate) else 1)
-        for replica in self._replicas_for(request):
-            if holding := self._sizing.allocators[replica].admit(key, prompt, tokens, request.salt, computes):
+    def _admit(self, request: m.Prefill | m.Generate) -> bool:
+        key, prompt, sizing = request.key, request.prompt, self._sizing
+        tokens = sizing.tokens(len(prompt), _max_tokens(request))
+        for replica in self._replicas_for(request) if len(self._holdings) < sizing.max_requests else ():
+            if holding := sizing.allocators[replica].admit(key, prompt, tokens, request.salt, key in self._prompts):
+                del self._waiting[key]
                 self._holdings[key], self._replicas[key] = holding, replica
-                if computes:
-                    self._prompts[key] = Prompt(request, holding.hit)
-                return m.Admit(key, len(prompt), holding.hit, replica)
-        return None
+                self._admitted.append(m.Admit(key, len(prompt), holding.hit, replica))
+                if key in self._prompts:
+                    self._prompts[key].scheduled = holding.hit
+                return True
+        self._refused, self._more_room = key, False
+        return False
 
     def _replicas_for(self, request: m.Prefill | m.Generate) -> list[int]:
         """The best first: by load less the cached share of the prompt, and then by how much each has cached."""
@@ -180,10 +200,11 @@ class Scheduler(ABC):
         return orders if any(orders) else ()
 
     def _end(self, key: str, error: Exception | None = None) -> None:
+        self._waiting.pop(key, None)
         self._prompts.pop(key, None)
         if holding := self._holdings.pop(key, None):
             self._sizing.allocators[self._replicas.pop(key)].release(holding)
-        self._refused = None
+        self._more_room = True
         self._release.append(key)
         cause = cause_of(error) if error else ""
         self._events.append(m.Ended(key, str(error) if error else None, self._sizing.live_bytes, cause))
@@ -191,6 +212,10 @@ class Scheduler(ABC):
     def _flush(self) -> None:
         if self._events:
             self._emit(*drain(self._events))
+
+
+def _max_tokens(request: m.Prefill | m.Generate) -> int:
+    return request.max_tokens if isinstance(request, m.Generate) else 1
 
 
 def drain(items: list[T]) -> tuple[T, ...]:

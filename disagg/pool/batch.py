@@ -15,19 +15,20 @@ from disagg.pool.pool import Pool
 class Batch:
     """Nothing here reads a value back from the device, so a pass can be captured in a CUDA graph."""
 
-    def __init__(self, pool: Pool, shape: Shape, array: Tensor) -> None:
+    def __init__(self, pool: Pool, shape: Shape, array: Tensor, own_tokens: int | None = None) -> None:
+        """With attention DP, the layers that have a cache take `own_tokens` tokens, and by default all."""
         self.views, self.shape = pool.views, shape
         self.index = tables_in(array, shape, len(pool.paging.shard.spec.groups))
         self._pool, self._array = pool, array
-        self._own_tokens = shape.tokens
+        self._own_tokens = own_tokens
 
     @classmethod
     def of(cls, pool: Pool, rows: Sequence[Row], shape: Shape | None = None) -> "Batch":
         """This does not wait for the GPU."""
+        # A replica that has no row runs one token of padding, to take part in its collectives.
+        own_tokens = None if shape else max(sum(len(row.ids) for row in rows if row.tables), 1)
         shape = shape or Shape.of(rows)
-        batch = cls(pool, shape, _on_host(pool, shape, rows).to(pool.data.device, non_blocking=True))
-        batch._own_tokens = max(sum(len(row.ids) for row in rows if row.tables), 1) if rows else shape.tokens
-        return batch
+        return cls(pool, shape, _on_host(pool, shape, rows).to(pool.data.device, non_blocking=True), own_tokens)
 
     @staticmethod
     def entries(pool: Pool, shape: Shape, longest: int) -> int:

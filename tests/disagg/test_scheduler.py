@@ -135,3 +135,38 @@ def test_each_stage_has_a_step_of_its_own_answers():
         first, second = ({row.key for row in step.rows} for step in worker.running)
         assert len(first) == len(second) == 3 and not first & second
         worker.finish()
+
+
+def test_a_short_prompt_does_not_wait_for_long_ones_that_begin_as_it_does():
+    worker = Worker(chunk_tokens=2048)
+    for number in range(3):
+        worker.compute(str(number), [*range(64), *[100 + number] * 50000])
+    worker.step()
+    worker.compute("short", [*range(64), *[7] * 10])
+    assert [worker.step(), worker.step()][-1] == {"0": 2038, "short": 10}
+
+
+def test_prompts_that_only_wait_hold_nothing_and_a_cached_one_counts_as_short():
+    worker = Worker(chunk_tokens=2048, max_batch_size=4)
+    worker.compute("earlier turn", range(2048))
+    worker.step()
+    for number in range(32):
+        worker.compute(str(number), [5000 + number] * 2049 * 2)
+    assert [admit.key for step in worker.send() for admit in step.admit] == ["0"]
+    worker.compute("next turn", range(2058))
+    worker.finish()
+    assert worker.send()[0].admit[0] == m.Admit("next turn", 2058, 2048)
+
+
+def test_offers_that_never_stop_coming_do_not_starve_a_prompt_of_memory():
+    worker = Worker(blocks=100, reuse=False)
+    worker.offer("first", range(800), 3)
+    worker.send()
+    worker.compute("long", range(1500))
+    for turn in range(8):
+        worker.send()
+        worker.offer(str(turn), [turn] * 320, 3)
+        for key in (admitted for admitted in worker.transfers if admitted in worker.scheduler._holdings):
+            worker.transfers[key].done = True
+        worker.step()
+    assert worker.tokens("long") == [5] and worker.tokens("0")

@@ -35,6 +35,8 @@ class Multiplex:
 
     async def call(self, request: Request, hear: Callable[[pb.Event], None]) -> None:
         """Raises `Failure`. Cancelling it aborts the request."""
+        if not self.open:
+            raise Failure.connection_broke()
         call = pb.Call()
         # A constructor would take four times as long to copy the prompt.
         if isinstance(request, pb.PrefillRequest):
