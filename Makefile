@@ -25,10 +25,11 @@ lint: install
 	$(RUN) mypy
 
 test-gpu: install
-	$(RUN) pytest --device cuda -m 'gpu and not vllm' $(PYTEST_FLAGS)
+	$(RUN) pytest --device cuda -m 'gpu and not vllm and not alone' -n 8 --dist loadgroup $(PYTEST_FLAGS)
+	$(RUN) pytest --device cuda -m 'gpu and alone' $(PYTEST_FLAGS)
 
 test-multi-gpu: install
-	$(RUN) pytest --multi-gpu --dtype bfloat16 -rs -m workers $(PYTEST_FLAGS)
+	$(RUN) pytest --multi-gpu --dtype bfloat16 -rs -m workers -n 6 $(PYTEST_FLAGS)
 
 test-recovery: install
 	$(RUN) pytest -n 2 -m cluster tests/integration/test_recovery.py $(PYTEST_FLAGS)

@@ -1,6 +1,7 @@
 """A rank's process: load the weights, open the pool and the transceiver, then take steps until it is told to stop."""
 
 import gc
+import logging
 import os
 import sys
 import threading
@@ -66,6 +67,7 @@ class Seat:
 
 @torch.inference_mode()
 def run(pipe: Pipe, model: Model, options: Options, seat: Seat) -> None:
+    _set_up_process(seat)
     parallel = _join(seat)
     watchdog = Watchdog(options.step_timeout, pipe.send)
     loop = Loop(seat.shard, seat.device, lines.connect(parallel, seat.host), watchdog)
@@ -115,15 +117,20 @@ def run(pipe: Pipe, model: Model, options: Options, seat: Seat) -> None:
     threading.Event().wait()
 
 
-def _join(seat: Seat) -> Parallel:
+def _set_up_process(seat: Seat) -> None:
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(name, interface(seat.host))
     os.environ.setdefault("NCCL_DEBUG", "WARN")
+    # Every rank would repeat fla's advice to take a newer Triton than PyTorch has. Its warnings of real faults stay.
+    logging.getLogger("fla.utils.env").addFilter(lambda record: "or newer is recommended" not in record.getMessage())
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.set_threshold(_COLLECT_AFTER)
     torch.set_num_threads(seat.threads)
     if seat.device.type == "cuda":
         torch.cuda.set_device(seat.device)
+
+
+def _join(seat: Seat) -> Parallel:
     parallel = Parallel(seat.shard)
     parallel.join(seat.store, seat.backend)
     # gloo has finished its chatter on standard output, and NCCL will write its log there.

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from functools import partial
 
 import torch
 
@@ -41,6 +42,25 @@ def run(pipe, model, options, seat):
         graphs.can_capture = lambda device, parallel: True
         graphs.Graphs._capture = lambda graphs, run: run
     rank.run(pipe, model, options, seat)
+
+
+def slowed(target):
+    """The same ranks, where a step that has a request with `slow` in its label takes 20 ms longer.
+
+    A tiny model's answer may otherwise end before the next one joins it.
+    """
+    return partial(_run_slowed, target)
+
+
+def _run_slowed(target, pipe, model, options, seat):
+    forward = GenerationExecutor._run
+
+    def slowly(executor, step):
+        time.sleep(0.02 * any("slow" in row.key for row in step.rows))
+        return forward(executor, step)
+
+    GenerationExecutor._run = slowly
+    target(pipe, model, options, seat)
 
 
 def run_without_waiting_or_compiling(pipe, model, options, seat):

@@ -19,11 +19,12 @@ pytestmark = pytest.mark.workers
 @pytest.mark.parametrize("name", [pytest.param("nemotron-moe", marks=pytest.mark.gpu), "qwen3-next"])
 def test_requests_that_join_a_running_batch_answer_as_they_do_alone(workers, checkpoint, name):
     prompts = [workers.prompt(tokens, seed=tokens) for tokens in (33, 1, 90, 16, 47, 5)]
-    with workers.start_for_both_routes(checkpoint(name), "tp=2", "pp=2", spoil.run_in_nan, buffer_bytes=2048) as pair:
+    target = patched.slowed(spoil.run_in_nan)
+    with workers.start_for_both_routes(checkpoint(name), "tp=2", "pp=2", target, buffer_bytes=2048) as pair:
         for _ in pair.each_route():
             alone = [workers.check(pair, prompt, 12) for prompt in prompts]
-            runner = pair.submit(workers.prompt(3), 500, ignore_eos=True)
-            while len(runner.tokens) < 3:
+            runners = [pair.submit(workers.prompt(3), 500, ignore_eos=True, label="slow") for _ in range(4)]
+            while any(len(runner.tokens) < 3 for runner in runners):
                 pair.poll()
             together = [pair.submit(prompt, 12, ignore_eos=True) for prompt in prompts]
             for prompt, answer, single in zip(prompts, together, alone, strict=True):
@@ -33,10 +34,11 @@ def test_requests_that_join_a_running_batch_answer_as_they_do_alone(workers, che
                 if workers.dtype == "float32":
                     expected = pytest.approx([token.logprob for token in single.tokens], abs=1e-4)
                     assert [token.logprob for token in answer.tokens] == expected
-            pair.abort(runner)
-            with pytest.raises(DisaggError, match="aborted"):
-                pair.wait(runner)
-            assert workers.gap(pair, workers.prompt(3), runner) < workers.tolerance
+            for runner in runners:
+                pair.abort(runner)
+                with pytest.raises(DisaggError, match="aborted"):
+                    pair.wait(runner)
+                assert workers.gap(pair, workers.prompt(3), runner) < workers.tolerance
 
 
 @pytest.mark.parametrize("name", [pytest.param("qwen3.5-moe", marks=pytest.mark.gpu), "nemotron-dense", "ministral"])
@@ -128,9 +130,9 @@ def test_an_idle_worker_does_not_spin(workers, checkpoint):
 )
 def test_replicas_hold_whole_requests_and_idle_ones_keep_step(workers, checkpoint, name, context, generation, route):
     options = {"route": route, "draft_tokens": 2, "chunk_tokens": 48}
-    with workers.start(checkpoint(name), context, generation, spoil.run_in_nan, **options) as pair:
+    with workers.start(checkpoint(name), context, generation, patched.slowed(spoil.run_in_nan), **options) as pair:
         prompts = [workers.prompt(tokens, seed=tokens) + [7, 8] * 3 for tokens in (70, 1, 33, 50, 20)]
-        answers = [pair.submit(prompt, 12, ignore_eos=True) for prompt in prompts]
+        answers = [pair.submit(prompt, 12, ignore_eos=True, label="slow") for prompt in prompts]
         for prompt, answer in zip(prompts, answers, strict=True):
             assert workers.gap(pair, prompt, pair.wait(answer)) < workers.tolerance
         layout = pair.layouts["generation"]

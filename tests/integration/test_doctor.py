@@ -24,4 +24,8 @@ def test_a_worker_admits_as_many_requests_as_the_plan_says(workers, checkpoint):
     fit = plan["capacity"]["generation"]["requests"]
     with workers.start(folder, "tp=1", "pp=2", pool_bytes=pool, max_batch_size=fit + 2) as pair:
         answers = [pair.submit(workers.prompt(200, seed), 100, ignore_eos=True) for seed in range(fit + 2)]
-        assert 2 < fit == max(token.batch_size for answer in answers for token in pair.wait(answer).tokens)
+        most = 0
+        while any(len(answer.tokens) < 100 for answer in answers):
+            pair.poll()
+            most = max(most, sum(0 < len(answer.tokens) < 100 for answer in answers))
+        assert 2 < fit == most

@@ -19,12 +19,14 @@ def hits(answer):
     return answer.prefill.cached_tokens, answer.transfer.kept_tokens
 
 
-def tight_pool(workers, folder, layouts, **options):
-    """Room for about two requests of 100 tokens."""
+def tight_pool(workers, folder, layouts, requests=2, **options):
+    """Room for about that many requests of 100 tokens."""
     spec, sizes = open_model(str(folder), "cpu", workers.dtype).spec, []
     for role, layout in zip(("context", "generation"), layouts, strict=True):
         sizing = Sizing(spec, Layout.parse(layout), role, Options(**options), 0)
-        sizes.append(max(sizing.least_bytes(), sizing._nbytes([2 * count for count in sizing.allocators[0].need(110)])))
+        sizes.append(
+            max(sizing.least_bytes(), sizing._nbytes([requests * count for count in sizing.allocators[0].need(110)]))
+        )
     return max(sizes)
 
 
@@ -74,7 +76,7 @@ def test_a_window_lets_a_prompt_be_longer_than_the_pool(workers, checkpoint):
 @pytest.mark.parametrize("host", [0, pytest.param(1 << 24, marks=GPU)])
 def test_evicted_prefixes_come_back_from_the_host_or_are_recomputed(workers, checkpoint, host):
     folder, layouts = checkpoint("nemotron-dense"), ("pp=2", "layers=2+5")
-    options = {"max_batch_size": 1, "host_pool_bytes": host}
+    options = {"max_batch_size": 1, "host_pool_bytes": host, "snapshot_interval": 1000}
     with workers.start_for_both_routes(
         folder, *layouts, pool_bytes=tight_pool(workers, folder, layouts, **options), **options
     ) as pair:
@@ -100,13 +102,13 @@ def test_everything_at_once_under_memory_pressure(workers, checkpoint, name):
     """Requests arrive while others verify drafts in a padded batch, and more are sent than the workers admit."""
     folder, layouts = checkpoint(name), ("tp=2", "pp=2")
     options = {"max_batch_size": 3, "draft_tokens": 2, "chunk_tokens": 40, "snapshot_interval": 32}
-    options |= {"host_pool_bytes": 1 << 18, "pool_bytes": tight_pool(workers, folder, layouts, **options)}
-    with workers.start_for_both_routes(folder, *layouts, patched.run, **options) as pair:
+    options |= {"host_pool_bytes": 1 << 18, "pool_bytes": tight_pool(workers, folder, layouts, 4, **options)}
+    with workers.start_for_both_routes(folder, *layouts, patched.slowed(patched.run), **options) as pair:
         for _ in pair.each_route():
             prompts = [workers.prompt(20 + n % 3 * 20, n % 3) + workers.prompt(1 + 3 * n, 100 + n) for n in range(10)]
             alone = [workers.check(pair, prompt, 16) for prompt in prompts]
             answers = [
-                pair.submit(prompt, 16, True, "a", guessing(alone[n], {n, 9}) if n % 2 else "")
+                pair.submit(prompt, 16, True, "a", "slow-" + (guessing(alone[n], {n, 9}) if n % 2 else ""))
                 for _ in range(2)
                 for n, prompt in enumerate(prompts)
             ]

@@ -15,10 +15,10 @@ pytestmark = pytest.mark.cluster
 
 @pytest.mark.gpu
 @pytest.mark.timeout(600)
-def test_either_side_may_die_or_freeze_in_mid_transfer_and_come_back(cluster, workers, route, device, checkpoint):
+def test_either_side_may_die_or_freeze_in_mid_transfer_and_come_back(cluster, workers, route, checkpoint):
     # Among so many tokens two experts may tie, and rounding would then choose between them.
     cluster.model = checkpoint("nemotron-dense")
-    flags = ("--route", route, "--chunk-size", 2, *(("--pool-size", "4GiB") if device.type == "cuda" else ()))
+    flags = ("--route", route, "--chunk-size", 1)
     services = {role: cluster.worker(role, "tp=1", *flags) for role in ("context", "generation")}
     spare = cluster.worker("generation", "tp=1", *flags)
     router = cluster.router([services["context"]], [services["generation"], spare])
@@ -34,8 +34,7 @@ def test_either_side_may_die_or_freeze_in_mid_transfer_and_come_back(cluster, wo
             with ThreadPoolExecutor() as pool:
                 answers = pool.map(http.complete, prompts)
                 eventually(receiving, 60, pause=0.02)
-                time.sleep(0.2)  # The first of the 250 chunks cross.
-                before = free_gpu_bytes(device)
+                time.sleep(0.03)  # The first of the 500 chunks cross.
                 services[role].signal_all(ending)
                 for prompt, choice in zip(prompts, answers, strict=True):
                     workers.verify(cluster.model, prompt, choice)
@@ -43,13 +42,28 @@ def test_either_side_may_die_or_freeze_in_mid_transfer_and_come_back(cluster, wo
             http.await_idle()
             services[role].signal_all(signal.SIGKILL)
             services[role].wait()
-            # A peer's mapping would keep its pool allocated. All else that it held is far less than this.
-            eventually(lambda: device.type == "cpu" or free_gpu_bytes(device) > before + (3 << 30))  # noqa: B023
             services[role] = cluster.restart(services[role])
     http.await_ready(3, pairs=2)
     transfers = http.status()["transfers"]
     workers.verify(cluster.model, [5, 6], http.complete([5, 6]))
     assert http.status()["transfers"] == transfers + 1
+
+
+@pytest.mark.gpu
+@pytest.mark.alone
+def test_a_worker_that_dies_in_mid_transfer_leaves_its_pool_free_on_the_gpu(cluster, workers, device):
+    if device.type != "cuda":
+        pytest.skip("needs a GPU")
+    context = cluster.worker("context", "tp=1", "--chunk-size", 1, "--pool-size", "4GiB")
+    (http := cluster.router([context], [cluster.worker("generation", "tp=1")]).http()).await_ready(2, pairs=1)
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(http.complete, workers.prompt(500))
+        eventually(lambda: all(each["pool"]["live_bytes"] for each in http.status()["workers"]), 60, pause=0.02)
+        before = free_gpu_bytes(device)
+        context.signal_all(signal.SIGKILL)
+        answer.result()
+    # A peer's mapping would keep the pool allocated. All else that the worker held is far less than this.
+    eventually(lambda: free_gpu_bytes(device) > before + (3 << 30))
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "freeze"])

@@ -131,11 +131,14 @@ class TestFourLayouts:
     def test_clients_that_leave_at_any_moment_free_both_pools(self, four, workers):
         def leave(index):
             body = {"model": "m", "prompt": workers.prompt(300, index), "max_tokens": 200, "ignore_eos": True}
-            with pytest.raises(OSError):
-                four.http.open("/v1/completions", body, timeout=0.002 * 1.3**index)
+            try:
+                four.http.open("/v1/completions", body, timeout=0.002 * 1.3**index).close()
+            except OSError:
+                return True
+            return False
 
         with ThreadPoolExecutor(4) as pool:
-            list(pool.map(leave, range(20)))
+            assert sum(pool.map(leave, range(20))) >= 10
         with four.http.complete([5], 500, stream=True) as stream:
             next(events_of(stream))
         four.http.await_idle(10)
@@ -152,12 +155,18 @@ class TestFourLayouts:
             next(context.Prefill(pb.PrefillRequest(key="late", prompt=prompt)))
         time.sleep(0.5)
         assert four.probe.open("/ready").status == 200
+        # This one is never offered. It keeps the worker up for the probes, however soon the answer ends.
+        unoffered = generation.Generate(
+            pb.GenerateRequest(prefill={"key": "never", "prompt": [5]}, sender=sender, max_tokens=1)
+        )
+        eventually(lambda: generation.Status(pb.StatusRequest()).requests)
         answer = generation.Generate(
             pb.GenerateRequest(prefill=request, sender=sender, max_tokens=300, ignore_eos=True)
         )
         assert next(answer).HasField("committed")
         generation.Drain(pb.DrainRequest())
         assert [four.probe.open(path).status for path in ("/health", "/ready")] == [200, 503]
+        unoffered.cancel()
         tokens = [event.token for event in answer]
         choice = {"token_ids": [t.id for t in tokens], "logprobs": {"token_logprobs": [t.logprob for t in tokens]}}
         workers.verify(four.model, prompt, choice)

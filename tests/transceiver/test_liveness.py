@@ -79,8 +79,9 @@ def test_a_sender_outlives_a_receiver_that_stops_mid_transfer(route, tls, ending
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_a_dead_senders_pool_and_buffer_are_freed_on_the_gpu(route, device):
-    """Nothing else may use the GPU meanwhile. UCX treats its first peer apart, so there are two."""
+    """UCX treats its first peer apart, so there are two."""
     if device.type != "cuda":
         pytest.skip("needs a GPU")
     with Rig("auto", device=device, **LARGE) as rig:
