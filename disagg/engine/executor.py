@@ -27,7 +27,7 @@ class Executor(ABC, Generic[T]):
 
     def execute(self, step: m.Step) -> Outcome | None:
         """A step without rows has no outcome."""
-        for key in step.release:
+        for key in (*step.committed, *step.release):
             # Transfers close before any order frees their pages, so that nothing reads or writes those.
             if transfer := self.transfers.pop(key, None):
                 transfer.close()

@@ -44,6 +44,7 @@ class GenerationScheduler(Scheduler):
         self._answers: dict[str, _Answer] = {}
         self._expect: list[m.Expect] = []
         self._connect: list[m.Connect] = []
+        self._committed: list[str] = []
         self._accept: list[m.Accept] = []
         self._free_scratch = list(range(options.max_batch_size if sizing.drafts else 0))
 
@@ -72,6 +73,7 @@ class GenerationScheduler(Scheduler):
         return replace(
             step,
             connect=drain(self._connect),
+            committed=drain(self._committed),
             accept=tuple(accept for accept in drain(self._accept) if accept.key in self._answers),
             expect=tuple(expect for expect in drain(self._expect) if expect.key in self._arriving),
         )
@@ -135,6 +137,7 @@ class GenerationScheduler(Scheduler):
         if transfer.error:
             return self._end(request.key, type(transfer.error)(f"the transfer failed: {transfer.error}"))
         holding = self._holdings[request.key]
+        self._committed.append(request.key)
         self._events.append(m.Committed(request.key, holding.hit, *transfer.receipt, transfer.ended_at))
         answer = self._begin(request, m.CODEC.decode(transfer.note))
         # Caching a long prompt's blocks takes milliseconds, which the first token need not wait for.

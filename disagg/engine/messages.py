@@ -216,6 +216,8 @@ class Step:
     """What every rank does next. Among the rows, the answers come before the prompts."""
 
     connect: tuple[Connect, ...] = ()
+    committed: tuple[str, ...] = ()
+    """A rank may get this step before it hears of those commits, and must wait for them before it frees a block."""
     release: tuple[str, ...] = ()
     accept: tuple[Accept, ...] = ()
     expect: tuple[Expect, ...] = ()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 import time
 from functools import partial
 
@@ -12,6 +13,7 @@ from disagg.engine.executor import GenerationExecutor
 from disagg.engine.runner import Runner
 from disagg.models.decoder import Decoder
 from disagg.models.parallel import Parallel
+from transceiver.incoming import Incoming
 from transceiver.routes.unpacker import Unpacker
 
 
@@ -107,6 +109,22 @@ def run_with_log(path, pipe, model, options, seat):
     """Standard error goes to that file, and NCCL has much to say."""
     os.environ["NCCL_DEBUG"] = "INFO"
     os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    rank.run(pipe, model, options, seat)
+
+
+def run_with_a_late_verdict(pipe, model, options, seat):
+    """Every rank but the first hears of each commit 0.5 s after rank 0 has made it."""
+    decide = Incoming.decide
+
+    def later(incoming, *verdict):
+        def locked():
+            with incoming._lock:
+                decide(incoming, *verdict)
+
+        threading.Timer(0.5, locked).start()
+
+    if seat.shard.rank:
+        Incoming.decide = later
     rank.run(pipe, model, options, seat)
 
 

@@ -94,6 +94,22 @@ def test_a_worker_says_when_its_ranks_share_a_gpu_and_nccl_has_a_log(workers, ch
     assert ("NCCL INFO" in (tmp_path / "log").read_text()) == workers.multi_gpu
 
 
+def test_blocks_given_up_at_a_commit_are_reused_even_if_a_rank_hears_of_it_late(workers, checkpoint):
+    """Twins arrive together, and keep one copy once both are committed. The next request gets the other's pages."""
+    target, prompt = patched.slowed(patched.run_with_a_late_verdict), tuple(workers.prompt(200))
+    with workers.start(checkpoint("granite"), "tp=1", "tp=2", target) as pair:
+        twins = [pair._answers.setdefault(key, Answer(key)) for key in ("slow a", "slow b")]
+        pair.children.pipes["context rank 0"].send(*(m.Prefill(twin.key, prompt, "") for twin in twins))
+        while not all(twin.prefill for twin in twins):
+            pair.poll()
+        sender = pair.listening["context"].address
+        pair.children.pipes["generation rank 0"].send(*(m.Generate(t.key, sender, prompt, "", 20, ()) for t in twins))
+        while not all(twin.tokens for twin in twins):
+            pair.poll()
+        workers.check(pair, workers.prompt(200, 1))
+        assert all(workers.gap(pair, prompt, pair.wait(twin)) < workers.tolerance for twin in twins)
+
+
 def test_requests_take_turns_in_pools_that_fit_one(workers, checkpoint):
     folder = checkpoint("nemotron-moe")
     with workers.start_for_both_routes(folder, "tp=2", "pp=2", max_batch_size=1, expected_tokens=(64,)) as pair:

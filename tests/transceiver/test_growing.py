@@ -185,7 +185,7 @@ def test_an_offer_whose_receiver_has_already_left_ends_at_once():
 def test_a_seal_waits_for_its_own_marks_but_not_for_another_offers(device):
     if device.type != "cuda":
         pytest.skip("needs a GPU")
-    with Rig("direct", source="tp=1", destination="tp=1", device=device) as rig:
+    with Rig("ucx", source="tp=1", destination="tp=1", device=device) as rig:
         slow, quick = rig.start("slow", seal=False), rig.start("quick", seal=False)
         torch.cuda.synchronize()
         with torch.cuda.stream(busy := torch.cuda.Stream()):
