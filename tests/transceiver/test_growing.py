@@ -186,7 +186,7 @@ def test_a_seal_waits_for_its_own_marks_but_not_for_another_offers(device):
     if device.type != "cuda":
         pytest.skip("needs a GPU")
     with Rig("ucx", source="tp=1", destination="tp=1", device=device) as rig:
-        slow, quick = rig.start("slow", seal=False), rig.start("quick", seal=False)
+        slow, quick = (rig.offer(rig.request(key), seal=False) for key in ("slow", "quick"))
         torch.cuda.synchronize()
         with torch.cuda.stream(busy := torch.cuda.Stream()):
             torch.cuda._sleep(1 << 32)
@@ -196,4 +196,5 @@ def test_a_seal_waits_for_its_own_marks_but_not_for_another_offers(device):
                 request.offers[0].seal(b"note of " + request.key.encode())
         assert quick.offers[0].mark == quick.offers[0].whole and slow.offers[0].mark != slow.offers[0].whole
         assert not busy.query()
-        rig.check(slow), rig.check(quick)
+        for request in (slow, quick):
+            rig.check(rig.receive(rig.expect(request)))
