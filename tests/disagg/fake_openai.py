@@ -38,8 +38,8 @@ class FakeOpenAi:
         if self._running >= self.most_running:
             return web.json_response({"error": {"message": "it is full"}}, status=429)
         self._running += 1
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         try:
-            response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
             await response.prepare(request)
             for step in self.script(body["max_tokens"]):
                 if isinstance(step, float):
@@ -47,9 +47,11 @@ class FakeOpenAi:
                 else:
                     await response.write(step if isinstance(step, bytes) else f"data: {json.dumps(step)}\n\n".encode())
             await response.write(b"data: [DONE]\n\n")
-            return response
+        except ConnectionResetError:
+            pass  # The client leaves its other requests once one has failed.
         finally:
             self._running -= 1
+        return response
 
     @contextmanager
     def serving(self):
