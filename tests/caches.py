@@ -10,9 +10,9 @@ from disagg.geometry import kinds
 from disagg.pool.pages import Paging
 from disagg.pool.pool import Pool
 from transceiver import register, zeros
-from transceiver.cache import DTYPES, CacheSpec
-from transceiver.layout import Layout, Shard
-from transceiver.memory import Memory
+from transceiver.layouts.cache import DTYPES, CacheSpec
+from transceiver.layouts.layout import Layout, Shard
+from transceiver.memory.memory import Memory
 
 POISON = 0xFF
 

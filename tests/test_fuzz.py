@@ -16,12 +16,12 @@ from disagg.geometry.dtypes import cache_dtypes
 from disagg.geometry.families import describe
 from tests.caches import hybrid
 from transceiver import Layout, TransceiverError
-from transceiver import messages as m
-from transceiver.lease import Lease
-from transceiver.mark import Mark
-from transceiver.placement import Region, View
-from transceiver.plan import plan
-from transceiver.sharing import Handle, HostHandle
+from transceiver.control import messages as m
+from transceiver.layouts.mark import Mark
+from transceiver.layouts.plan import plan
+from transceiver.memory.lease import Lease
+from transceiver.memory.placement import Region, View
+from transceiver.memory.sharing import Handle, HostHandle
 
 # Of the processor's time, so a busy host does not matter. An input takes about a millisecond.
 SECONDS, BYTES = 5, 512 << 20

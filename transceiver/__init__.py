@@ -7,7 +7,6 @@ lies), `copy` (the kernels), `buffer`, `routes`, and last `sender` and `receiver
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from transceiver.cache import CacheSpec, Component, Group
 from transceiver.errors import (
     Cancelled,
     Corrupted,
@@ -19,17 +18,18 @@ from transceiver.errors import (
     TransceiverError,
     TransferError,
 )
-from transceiver.layout import Layout, Shard
+from transceiver.layouts.cache import CacheSpec, Component, Group
+from transceiver.layouts.layout import Layout, Shard
 
 if TYPE_CHECKING:
-    from transceiver.incoming import Incoming
-    from transceiver.memory import Memory
-    from transceiver.outgoing import Outgoing
-    from transceiver.receiver import Receiver
-    from transceiver.secret import Secret
-    from transceiver.sender import Sender
+    from transceiver.control.secret import Secret
+    from transceiver.memory.memory import Memory
+    from transceiver.memory.tensors import register, zeros
+    from transceiver.receiving.incoming import Incoming
+    from transceiver.receiving.receiver import Receiver
+    from transceiver.sending.outgoing import Outgoing
+    from transceiver.sending.sender import Sender
     from transceiver.settings import Settings
-    from transceiver.tensors import register, zeros
 
 __version__ = "0.1.0"
 __all__ = [
@@ -44,5 +44,7 @@ if not TYPE_CHECKING:
         """PyTorch takes seconds to load, and describing or planning needs none of it."""
         if name not in __all__:
             raise AttributeError(f"module 'transceiver' has no attribute {name!r}")
-        module = "tensors" if name.islower() else name.lower()
+        folder = {"Incoming": "receiving", "Receiver": "receiving", "Outgoing": "sending", "Sender": "sending"}
+        folder |= {"Memory": "memory", "Secret": "control"}
+        module = "memory.tensors" if name.islower() else f"{folder.get(name, '')}.{name.lower()}".lstrip(".")
         return getattr(import_module(f"transceiver.{module}"), name)

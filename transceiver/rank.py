@@ -8,23 +8,23 @@ from dataclasses import replace
 from functools import partial
 from typing import Self
 
-from transceiver import cuda
-from transceiver.address import Address
-from transceiver.buffer import TransferBuffer
-from transceiver.control import Channel, Control
+from transceiver.control.address import Address
+from transceiver.control.messages import Join, Message, Refused, check_size
+from transceiver.control.sockets import Channel, Control
 from transceiver.copy.jobs import ALIGN, Jobs
 from transceiver.copy.lane import open_lane
 from transceiver.errors import Cancelled, Incompatible, PeerLost, ProtocolError, SetupError, TransferError, require_type
-from transceiver.forks import Birthplace
-from transceiver.handshake import compare
-from transceiver.loop import Loop, log
-from transceiver.memory import Memory
-from transceiver.messages import Join, Message, Refused, check_size
-from transceiver.placement import Placement
-from transceiver.plan import plan
+from transceiver.layouts.compatibility import compare
+from transceiver.layouts.plan import plan
+from transceiver.links.ucx.worker import Arrival, Ucx
+from transceiver.memory.buffer import TransferBuffer
+from transceiver.memory.memory import Memory
+from transceiver.memory.placement import Placement
+from transceiver.runtime import cuda
+from transceiver.runtime.forks import Birthplace
+from transceiver.runtime.loop import Loop, log
 from transceiver.settings import Settings
 from transceiver.transfer import Transfer, UsedKeys
-from transceiver.ucx import Arrival, Ucx
 
 # How long the loop spins after an event. On the CPU it would take a core from the copies.
 LINGER_SECONDS = {"cpu": 0.0, "cuda": 0.002}

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, Literal, get_args
 
-from transceiver.cache import DTYPES
+from transceiver.control.secret import MAX_SECRETS, Secret
 from transceiver.errors import SetupError, TransferError, integer, items, require_type
-from transceiver.network import TRANSPORTS
-from transceiver.secret import MAX_SECRETS, Secret
+from transceiver.layouts.cache import DTYPES
+from transceiver.links.network import TRANSPORTS
 
 Route = Literal["auto", "ucx", "direct"]
 # zmq counts its heartbeats, a tenth of the liveness apart, in whole milliseconds and 32 bits.

@@ -5,11 +5,11 @@ from collections import OrderedDict
 from concurrent.futures import Future
 from typing import Self
 
-from transceiver.awaiting import Awaitable
+from transceiver.control.messages import MAX_KEY_LENGTH
 from transceiver.errors import Cancelled, SetupError, TimedOut, TransferError
-from transceiver.forks import Birthplace
-from transceiver.messages import MAX_KEY_LENGTH
-from transceiver.reservation import Reservation
+from transceiver.memory.reservation import Reservation
+from transceiver.runtime.awaiting import Awaitable
+from transceiver.runtime.forks import Birthplace
 from transceiver.settings import Settings
 
 _REMEMBERED_KEYS = 65536

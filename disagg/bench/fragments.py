@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from transceiver.copy.jobs import Ints
-from transceiver.placement import Placement, Tables
-from transceiver.plan import Piece
+from transceiver.layouts.plan import Piece
+from transceiver.memory.placement import Placement, Tables
 
 Side = tuple[Placement, Tables]
 

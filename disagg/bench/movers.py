@@ -13,11 +13,11 @@ from disagg.bench.messages import Card, Open
 from disagg.bench.workloads import Workload
 from disagg.engine.roles import Role
 from disagg.pool.pages import BLOCK_SIZE
-from transceiver.copy import host
-from transceiver.incoming import Incoming
-from transceiver.layout import Shard
-from transceiver.receiver import Receiver
-from transceiver.sender import Sender
+from transceiver.copy.cpu import copier as host
+from transceiver.layouts.layout import Shard
+from transceiver.receiving.incoming import Incoming
+from transceiver.receiving.receiver import Receiver
+from transceiver.sending.sender import Sender
 from transceiver.settings import Settings
 
 

@@ -13,10 +13,10 @@ from disagg.bench.messages import Card, Open
 from disagg.bench.movers import Mover, Task
 from disagg.errors import DisaggError
 from disagg.pool.pages import BLOCK_SIZE, Paging
-from transceiver import ucx
-from transceiver.layout import Shard
-from transceiver.placement import Placement
-from transceiver.plan import plan
+from transceiver.layouts.layout import Shard
+from transceiver.layouts.plan import plan
+from transceiver.links.ucx import worker as ucx
+from transceiver.memory.placement import Placement
 
 THREADS = (0, 4)
 """Each is tried, and the better counts: READs posted by the caller, or by a pool of NIXL's threads."""

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from disagg.pool.pages import BLOCK_SIZE
-from transceiver.cache import CacheSpec
-from transceiver.layout import Layout
-from transceiver.plan import Volume, plan
+from transceiver.layouts.cache import CacheSpec
+from transceiver.layouts.layout import Layout
+from transceiver.layouts.plan import Volume, plan
 
 METHODS = ("copy", "direct", "ucx", "nixl", "nixl-large-blocks")
 ON_REQUEST = ("ucx-checksum",)

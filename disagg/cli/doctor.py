@@ -13,7 +13,7 @@ from disagg.cli.output import printable
 from disagg.errors import DisaggError
 from disagg.service.credentials import read_secrets, require_secret
 from disagg.sizes import show_rate, show_size
-from transceiver.address import Address, resolve
+from transceiver.control.address import Address, resolve
 
 
 def doctor(

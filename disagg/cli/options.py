@@ -8,7 +8,7 @@ from typer import Option
 
 from disagg.errors import DisaggError
 from disagg.geometry.dtypes import SHORT_NAMES
-from transceiver.cache import DTYPES, ITEM_BYTES
+from transceiver.layouts.cache import DTYPES, ITEM_BYTES
 
 
 class DeviceName(StrEnum):

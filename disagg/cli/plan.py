@@ -13,9 +13,9 @@ from disagg.geometry.config import load_config
 from disagg.geometry.dtypes import cache_dtypes
 from disagg.geometry.families import describe
 from disagg.sizes import show_size
-from transceiver import plan as planner
-from transceiver.cache import ITEM_BYTES
-from transceiver.layout import Layout
+from transceiver.layouts import plan as planner
+from transceiver.layouts.cache import ITEM_BYTES
+from transceiver.layouts.layout import Layout
 
 
 @with_groups

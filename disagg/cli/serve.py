@@ -18,8 +18,8 @@ from disagg.errors import DisaggError
 from disagg.service import log
 from disagg.service.credentials import read_lines, read_secrets, require_secret
 from disagg.sizes import parse_ports, parse_size
-from transceiver.address import Address, is_ip, is_loopback, is_wildcard, resolve
-from transceiver.layout import Layout
+from transceiver.control.address import Address, is_ip, is_loopback, is_wildcard, resolve
+from transceiver.layouts.layout import Layout
 
 if TYPE_CHECKING:
     from disagg.engine.launch import Launch

@@ -13,9 +13,10 @@ import torch
 
 from disagg.doctor.finding import Finding
 from disagg.sizes import show_size
-from transceiver import network, ucx
-from transceiver.buffer import DEFAULT_BYTES
 from transceiver.errors import SetupError
+from transceiver.links import network
+from transceiver.links.ucx import worker as ucx
+from transceiver.memory.buffer import DEFAULT_BYTES
 
 _SHARED_BYTES = {False: 32 << 20, True: 1 << 30}
 """With one GPU or none, and with several. Pools and buffers do not count against /dev/shm, but UCX and NCCL do."""

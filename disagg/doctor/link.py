@@ -14,8 +14,8 @@ from disagg.service.router.attempt import Attempt
 from disagg.service.router.pairs import mismatch
 from disagg.service.router.peer import POLL_SECONDS, Peer
 from disagg.service.rpc import worker_pb2 as pb
-from transceiver.address import Address, resolve
-from transceiver.secret import Secret
+from transceiver.control.address import Address, resolve
+from transceiver.control.secret import Secret
 
 _TOKENS, _RUNS, _ENOUGH_SECONDS = 2048, 3, 10
 

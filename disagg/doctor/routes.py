@@ -16,11 +16,11 @@ from disagg.geometry.families import describe
 from disagg.geometry.kinds import Dtypes
 from disagg.pool.pages import Paging
 from disagg.pool.pool import Pool
-from transceiver import network
-from transceiver.codec import Codec
-from transceiver.layout import Layout, Shard
-from transceiver.receiver import Receiver
-from transceiver.sender import Sender
+from transceiver.control.codec import Codec
+from transceiver.layouts.layout import Layout, Shard
+from transceiver.links import network
+from transceiver.receiving.receiver import Receiver
+from transceiver.sending.sender import Sender
 from transceiver.settings import Route, Settings
 
 _TOKENS, _RUNS, _PATIENCE_SECONDS = 256, 3, 60

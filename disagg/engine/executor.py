@@ -10,11 +10,11 @@ from disagg.engine import messages as m
 from disagg.engine.runner import Outcome, Runner
 from disagg.pool.index import Row, Save
 from disagg.pool.store import Store
-from transceiver.incoming import Incoming
-from transceiver.outgoing import Outgoing
-from transceiver.placement import Tables
-from transceiver.receiver import Receiver
-from transceiver.sender import Sender
+from transceiver.memory.placement import Tables
+from transceiver.receiving.incoming import Incoming
+from transceiver.receiving.receiver import Receiver
+from transceiver.sending.outgoing import Outgoing
+from transceiver.sending.sender import Sender
 
 T = TypeVar("T", Outgoing, Incoming)
 

@@ -11,9 +11,9 @@ from disagg.errors import DisaggError
 from disagg.geometry import hub
 from disagg.geometry.builtin import PARAMETERS
 from disagg.geometry.config import read_json
-from transceiver.buffer import DEFAULT_BYTES
-from transceiver.cache import CacheSpec
-from transceiver.layout import Layout
+from transceiver.layouts.cache import CacheSpec
+from transceiver.layouts.layout import Layout
+from transceiver.memory.buffer import DEFAULT_BYTES
 
 RUNTIME_BYTES = 1 << 30
 """Assumed for a rank's CUDA context and libraries."""

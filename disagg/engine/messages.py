@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from disagg.engine.sampling import GREEDY, Sampling
 from disagg.pool.orders import Order
-from transceiver.codec import Codec
-from transceiver.messages import Flow
+from transceiver.control.codec import Codec
+from transceiver.control.messages import Flow
 
 VERSION = 1
 

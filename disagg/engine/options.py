@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from disagg.pool.pages import BLOCK_SIZE
-from transceiver.buffer import DEFAULT_BYTES, MIN_BYTES
-from transceiver.layout import Shard
-from transceiver.secret import Secret
+from transceiver.control.secret import Secret
+from transceiver.layouts.layout import Shard
+from transceiver.memory.buffer import DEFAULT_BYTES, MIN_BYTES
 from transceiver.settings import Route
 
 POOL_SHARE = {"cpu": 0.25, "cuda": 0.7}

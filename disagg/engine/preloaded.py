@@ -6,7 +6,8 @@ import gc
 gc.disable()
 try:
     import disagg.engine.rank  # noqa: F401
-    from transceiver import claims, placement, ucx
+    from transceiver.links.ucx import worker as ucx
+    from transceiver.memory import claims, placement
 
     claims.load()
     placement.load()

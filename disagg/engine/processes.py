@@ -17,7 +17,7 @@ from typing import Any, NoReturn, Self
 
 from disagg.engine.messages import CODEC, Crashed
 from disagg.errors import DisaggError
-from transceiver.codec import Codec
+from transceiver.control.codec import Codec
 from transceiver.errors import TransceiverError
 
 _LENGTH = struct.Struct("!I")

@@ -37,11 +37,11 @@ from disagg.pool.pages import Paging
 from disagg.pool.pool import Pool
 from disagg.pool.store import Store
 from disagg.sizes import show_size
-from transceiver.address import Address
-from transceiver.layout import Shard
-from transceiver.network import interface
-from transceiver.receiver import Receiver
-from transceiver.sender import Sender
+from transceiver.control.address import Address
+from transceiver.layouts.layout import Shard
+from transceiver.links.network import interface
+from transceiver.receiving.receiver import Receiver
+from transceiver.sending.sender import Sender
 from transceiver.settings import Settings
 
 _SWITCH_SECONDS = 0.0005

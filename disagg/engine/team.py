@@ -5,8 +5,8 @@ import socket
 from dataclasses import dataclass
 
 from disagg.errors import DisaggError
-from transceiver.address import is_loopback, is_wildcard, resolve
-from transceiver.layout import Layout
+from transceiver.control.address import is_loopback, is_wildcard, resolve
+from transceiver.layouts.layout import Layout
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 

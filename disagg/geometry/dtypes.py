@@ -5,7 +5,7 @@ from typing import Any
 from disagg.errors import DisaggError
 from disagg.geometry.config import QUANTISATION_FILE, QUANTISATION_KEYS, Config, read_json
 from disagg.geometry.kinds import Dtypes
-from transceiver.cache import DTYPES
+from transceiver.layouts.cache import DTYPES
 
 SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8_e5m2": "float8_e5m2"}
 SHORT_NAMES |= {"float": "float32", "half": "float16"}

@@ -14,8 +14,8 @@ from disagg.models.families import FAMILIES, Layer
 from disagg.models.parallel import Parallel
 from disagg.models.weights import Weights
 from disagg.pool.batch import Batch
-from transceiver.cache import CacheSpec
-from transceiver.layout import Layout, Shard
+from transceiver.layouts.cache import CacheSpec
+from transceiver.layouts.layout import Layout, Shard
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from disagg.pool.pages import Paging
-from transceiver.cache import CacheSpec
-from transceiver.layout import Layout
+from transceiver.layouts.cache import CacheSpec
+from transceiver.layouts.layout import Layout
 
 Counts = Sequence[int]
 """A number of blocks, or of states, for each group."""

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from disagg.pool.pool import Pages
-from transceiver.native import compiled
+from transceiver.runtime.native import compiled
 
 
 class HostMover:

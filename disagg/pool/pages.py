@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, prod
 
-from transceiver.cache import Group
 from transceiver.copy.jobs import ALIGN
-from transceiver.layout import Shard
-from transceiver.placement import Region, View
+from transceiver.layouts.cache import Group
+from transceiver.layouts.layout import Shard
+from transceiver.memory.placement import Region, View
 
 BLOCK_SIZE = 16
 _MAX_ROW = 4096

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from disagg.errors import DisaggError
 from disagg.pool.pages import Paging
 from disagg.pool.views import Views
-from transceiver import sharing
-from transceiver.memory import Memory
-from transceiver.placement import Tables
+from transceiver.memory import sharing
+from transceiver.memory.memory import Memory
+from transceiver.memory.placement import Tables
 
 Pages = NDArray[np.int32]
 

@@ -5,8 +5,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from disagg.errors import DisaggError
-from transceiver.address import is_loopback
-from transceiver.secret import MAX_SECRETS, Secret
+from transceiver.control.address import is_loopback
+from transceiver.control.secret import MAX_SECRETS, Secret
 
 SECRET_VARIABLE = "DISAGG_SECRET"
 _MAX_BYTES = 1 << 16

@@ -22,9 +22,9 @@ from disagg.service.router.workers_api import WorkersApi
 from disagg.service.worker.probes import probes
 from disagg.service.worker.ranks import Ranks
 from disagg.service.worker.server import Limits, Server, follow
-from transceiver.address import Address, is_loopback, is_wildcard
-from transceiver.layout import Layout
-from transceiver.secret import Secret
+from transceiver.control.address import Address, is_loopback, is_wildcard
+from transceiver.control.secret import Secret
+from transceiver.layouts.layout import Layout
 
 T = TypeVar("T")
 Start = Callable[[Launch], object]

@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, contextmanager
 from aiohttp import web
 
 from disagg.errors import DisaggError
-from transceiver.address import Address, is_wildcard, resolve
+from transceiver.control.address import Address, is_wildcard, resolve
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _BACKLOG, _LAST_WORDS_SECONDS = 1024, 1

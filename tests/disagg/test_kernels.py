@@ -17,8 +17,8 @@ from disagg.pool.batch import Batch
 from disagg.pool.index import Row, Save, Shape
 from disagg.pool.pages import Paging
 from disagg.pool.pool import Pool
-from transceiver.cache import CacheSpec
-from transceiver.layout import Layout, Shard
+from transceiver.layouts.cache import CacheSpec
+from transceiver.layouts.layout import Layout, Shard
 
 pytestmark = [
     pytest.mark.gpu,

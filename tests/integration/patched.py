@@ -13,7 +13,7 @@ from disagg.engine.executor import GenerationExecutor
 from disagg.engine.runner import Runner
 from disagg.models.decoder import Decoder
 from disagg.models.parallel import Parallel
-from transceiver.incoming import Incoming
+from transceiver.receiving.incoming import Incoming
 from transceiver.routes.unpacker import Unpacker
 
 

@@ -6,8 +6,8 @@ import torch
 from disagg.engine import rank
 from disagg.pool.pool import FreePages, Pool
 from tests.caches import Holder, unsharded
-from transceiver.incoming import Incoming
-from transceiver.receiver import Receiver
+from transceiver.receiving.incoming import Incoming
+from transceiver.receiving.receiver import Receiver
 
 
 def run(pipe, model, options, seat):

@@ -15,7 +15,7 @@ from disagg.service.router.fleet import Fleet
 from disagg.service.router.vllm.api import VllmApi
 from disagg.service.router.vllm.relay import probe
 from disagg.service.router.vllm.wire import Vllm
-from transceiver.address import Address
+from transceiver.control.address import Address
 
 FLOW = {"source": 0, "destination": 0, "route": "direct", "transport": "shm", "kv_bytes": 100, "state_bytes": 7}
 FLOW["new"] = "field"

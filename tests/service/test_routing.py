@@ -7,8 +7,8 @@ import pytest
 from disagg.service.router import dispatch, wire
 from tests.integration.cluster import events_of
 from tests.transceiver.rig import eventually
-from transceiver.address import Address
-from transceiver.secret import Secret
+from transceiver.control.address import Address
+from transceiver.control.secret import Secret
 
 OLD, NEW = Secret("the secret of old"), Secret("the secret that is new")
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from tests.simulation.schedule import Schedule
-from transceiver import agreement
 from transceiver.copy.checksum import Tally
-from transceiver.lease import LeaseReader
+from transceiver.memory.lease import LeaseReader
+from transceiver.receiving import agreement
 
 BATCH = 100
 

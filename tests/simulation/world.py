@@ -7,12 +7,12 @@ from functools import partial
 from itertools import count
 from types import SimpleNamespace
 
-from transceiver import messages as m
-from transceiver.address import Address
-from transceiver.copy import cpu
+from transceiver.control import messages as m
+from transceiver.control.address import Address
+from transceiver.copy.cpu import kernel as cpu
 from transceiver.copy.jobs import ALIGN
 from transceiver.errors import Incompatible, PeerLost, ProtocolError, SetupError
-from transceiver.ucx import Arrival
+from transceiver.links.ucx.worker import Arrival
 
 
 class World:

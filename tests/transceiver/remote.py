@@ -12,12 +12,12 @@ import torch
 from disagg.engine.processes import Children
 from tests.caches import Holder, hybrid, paged_memory, unsharded
 from tests.transceiver.rig import Rig, random_case
-from transceiver import ucp
-from transceiver.codec import Codec
-from transceiver.incoming import Incoming
-from transceiver.layout import Layout
-from transceiver.receiver import Receiver
-from transceiver.sender import Sender
+from transceiver.control.codec import Codec
+from transceiver.layouts.layout import Layout
+from transceiver.links.ucx import ucp
+from transceiver.receiving.incoming import Incoming
+from transceiver.receiving.receiver import Receiver
+from transceiver.sending.sender import Sender
 
 TOKENS = 4000
 

@@ -19,10 +19,10 @@ from tests.caches import (
     strided_memory,
     unsharded,
 )
-from transceiver.cache import DTYPES
-from transceiver.layout import Layout
-from transceiver.receiver import Receiver
-from transceiver.sender import Sender
+from transceiver.layouts.cache import DTYPES
+from transceiver.layouts.layout import Layout
+from transceiver.receiving.receiver import Receiver
+from transceiver.sending.sender import Sender
 from transceiver.settings import Settings
 
 

@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
-from transceiver.buffer import TransferBuffer
 from transceiver.errors import SetupError
+from transceiver.memory.buffer import TransferBuffer
 
 CPU = torch.device("cpu")
 

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from tests.integration.command import started
-from transceiver import carrier
-from transceiver.carrier import ReceivingEnd
+from transceiver.links.ucx import carrier
+from transceiver.links.ucx.carrier import ReceivingEnd
 
 READ = "tag_send from cuda/GPU0 length 1048576 rendezvous zero-copy read from remote cuda_ipc/cuda"
 WRITE = "rndv_send from cuda/GPU0 length 1048576 zero-copy flushed write to remote cuda_ipc/cuda"

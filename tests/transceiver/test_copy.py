@@ -21,15 +21,16 @@ from tests.caches import (
     strided_memory,
     unsharded,
 )
-from transceiver import Layout, cuda
+from transceiver import Layout
 from transceiver.copy import checksum, convert
 from transceiver.copy.checksum import Tally
 from transceiver.copy.jobs import Copy, Jobs
 from transceiver.copy.lane import open_lane
-from transceiver.handshake import travelling
-from transceiver.loop import Loop
-from transceiver.mark import PAST_THE_END, Mark
-from transceiver.plan import Volume, plan
+from transceiver.layouts.compatibility import travelling
+from transceiver.layouts.mark import PAST_THE_END, Mark
+from transceiver.layouts.plan import Volume, plan
+from transceiver.runtime import cuda
+from transceiver.runtime.loop import Loop
 
 pytestmark = pytest.mark.gpu
 

@@ -13,10 +13,11 @@ import zmq
 from disagg.geometry.kinds import Dtypes
 from tests.caches import POISON, hybrid
 from tests.transceiver.rig import Rig, eventually
-from transceiver import messages, sharing
-from transceiver.copy import cpu
+from transceiver.control import messages
+from transceiver.copy.cpu import kernel as cpu
 from transceiver.errors import Cancelled, Incompatible, LeaseLost, SetupError, TimedOut, TransferError
-from transceiver.receiver import Receiver
+from transceiver.memory import sharing
+from transceiver.receiving.receiver import Receiver
 
 
 def all_fail(transfers, kind, match=None):

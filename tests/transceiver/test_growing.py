@@ -22,9 +22,9 @@ from transceiver import (
     register,
     zeros,
 )
-from transceiver.cache import DTYPES, ITEM_BYTES
 from transceiver.copy.jobs import WIDTH, Jobs
-from transceiver.plan import plan
+from transceiver.layouts.cache import DTYPES, ITEM_BYTES
+from transceiver.layouts.plan import plan
 
 
 @contextmanager

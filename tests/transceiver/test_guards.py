@@ -16,10 +16,11 @@ from tests.transceiver import remote
 from tests.transceiver.rig import Rig, eventually
 from tests.transceiver.test_failures import all_fail
 from tests.transceiver.test_liveness import LARGE, links, settings
-from transceiver import Cancelled, Corrupted, Layout, TransferError, sender
-from transceiver import messages as m
-from transceiver.mark import Mark
+from transceiver import Cancelled, Corrupted, Layout, TransferError
+from transceiver.control import messages as m
+from transceiver.layouts.mark import Mark
 from transceiver.routes.unpacker import Unpacker
+from transceiver.sending import sender
 
 ONE = {"source": "tp=1", "destination": "tp=1"}
 

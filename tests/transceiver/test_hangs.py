@@ -24,9 +24,9 @@ from transceiver import (
     SetupError,
     Shard,
     TransferError,
-    messages,
     register,
 )
+from transceiver.control import messages
 
 pytestmark = pytest.mark.timeout(60)
 

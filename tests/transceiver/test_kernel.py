@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from tests.transceiver.test_copy import reshard, sum_shards
-from transceiver.copy.launch import lay_out
+from transceiver.copy.gpu.launch import lay_out
 
 
 @pytest.fixture(scope="module")
 def run(device):
     if device.type == "cuda":
         pytest.skip("test_copy runs the real kernel here")
-    kernel = importlib.import_module("transceiver.copy.kernel")
+    kernel = importlib.import_module("transceiver.copy.gpu.kernel")
     sums, total = kernel.new_sums(device), torch.zeros(1, dtype=torch.int64)
 
     def run(copy):
@@ -44,7 +44,7 @@ def test_the_interpreted_kernel_gives_the_same_checksum(seed, run):
 COMPILE = """
 import triton
 from triton.backends.compiler import GPUTarget
-from transceiver.copy import kernel
+from transceiver.copy.gpu import kernel
 names = kernel.move.arg_names
 signature = dict(zip(names, ["*i64", "*i32", "*i64", "i32", *["constexpr"] * 8], strict=True))
 for flags in ((0, 0, 0, 0, 0, 16), (1, 0, 1, 0, 1, 16), (0, 1, 1, 1, 1, 2), (0, 0, 0, 1, 0, 4), (0, 0, 0, 1, 0, 16)):

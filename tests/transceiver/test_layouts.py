@@ -10,8 +10,8 @@ from disagg.geometry.kinds import Dtypes
 from tests.caches import hybrid
 from tests.transceiver import remote
 from tests.transceiver.rig import Rig, eventually, random_case
-from transceiver.receiver import Receiver
-from transceiver.sender import Sender
+from transceiver.receiving.receiver import Receiver
+from transceiver.sending.sender import Sender
 
 pytestmark = pytest.mark.gpu
 

@@ -32,8 +32,8 @@ from transceiver import (
     register,
     zeros,
 )
-from transceiver.cache import DTYPES
 from transceiver.copy import convert
+from transceiver.layouts.cache import DTYPES
 
 ROOT = Path(__file__).parents[2]
 SPEC = CacheSpec(1, [Group("g", [0], 2, True, [Component("x", "float32", 2, [4])])])

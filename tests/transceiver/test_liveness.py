@@ -17,9 +17,10 @@ from tests.caches import unsharded
 from tests.transceiver import remote
 from tests.transceiver.rig import Request, Rig, eventually, free_gpu_bytes
 from tests.transceiver.test_failures import all_fail
-from transceiver import cuda, sharing
 from transceiver.errors import PeerLost, TimedOut, TransferError
-from transceiver.sender import Sender
+from transceiver.memory import sharing
+from transceiver.runtime import cuda
+from transceiver.sending.sender import Sender
 
 # No deadline could end a transfer within a test, so only the heartbeat can.
 PATIENT = {"source": "tp=1", "destination": "tp=1", "timeout": 1000, "lease": 1000, "liveness": 1.5}
@@ -207,7 +208,7 @@ def test_ten_restarts_on_one_address_leave_the_survivor_flat(route, tls, device)
 def test_the_copy_loop_is_compiled_before_any_lease_can_run(pytestconfig):
     program = """
 from tests.transceiver.rig import Rig
-from transceiver.copy import cpu
+from transceiver.copy.cpu import kernel as cpu
 with Rig("ucx") as rig:
     before = list(cpu._run.signatures)
     rig.check(rig.start("first"))

@@ -2,7 +2,7 @@
 
 from itertools import product
 
-from transceiver.mark import PAST_THE_END, Mark
+from transceiver.layouts.mark import PAST_THE_END, Mark
 
 LENGTH, LAYERS = 3, 3
 MARKS = [Mark(*each) for each in product(range(LENGTH + 1), range(LAYERS), [*range(LENGTH + 1), PAST_THE_END])]

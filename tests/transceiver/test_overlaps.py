@@ -25,7 +25,7 @@ from transceiver import (
     Shard,
     register,
 )
-from transceiver.memory import Memory
+from transceiver.memory.memory import Memory
 
 
 def test_a_table_that_names_a_block_twice_is_refused_and_the_transfer_can_go_on(route):

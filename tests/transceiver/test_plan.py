@@ -5,8 +5,8 @@ import pytest
 
 from tests.caches import dealt, hybrid, random_layout, random_spec
 from transceiver.errors import SetupError
-from transceiver.layout import Layout
-from transceiver.plan import Volume, plan
+from transceiver.layouts.layout import Layout
+from transceiver.layouts.plan import Volume, plan
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -8,10 +8,10 @@ import pytest
 import zmq
 
 from tests.transceiver.rig import Rig, eventually
-from transceiver import messages, secret
-from transceiver.address import Address
+from transceiver.control import messages, secret
+from transceiver.control.address import Address
 from transceiver.errors import Incompatible, SetupError
-from transceiver.receiver import Receiver
+from transceiver.receiving.receiver import Receiver
 
 named = functools.cache(lambda letter: secret.Secret(letter * 20))
 

@@ -14,7 +14,7 @@ import numba
 import numpy as np
 from numba import uint32, uint64
 
-from transceiver.native import compiled, pointer
+from transceiver.runtime.native import compiled, pointer
 
 PER_UNIT, PER_TOKEN, STEP = 0x27D4EB2F, 0x165667B1, 0x3C6EF372
 MIX = (0x2C1B3C6D, 0x297A2D39)

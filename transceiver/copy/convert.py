@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 
-from transceiver.cache import DTYPES, ITEM_BYTES
+from transceiver.layouts.cache import DTYPES, ITEM_BYTES
 
 
 def shift(source: str, destination: str) -> int:

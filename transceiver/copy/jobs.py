@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from transceiver.cache import CacheSpec, Component, Group
 from transceiver.copy import checksum, convert
-from transceiver.layout import EVERY_TOKEN
-from transceiver.mark import Mark, Numbers
-from transceiver.native import compiled
-from transceiver.placement import Placement, Tables
-from transceiver.plan import Piece
+from transceiver.layouts.cache import CacheSpec, Component, Group
+from transceiver.layouts.layout import EVERY_TOKEN
+from transceiver.layouts.mark import Mark, Numbers
+from transceiver.layouts.plan import Piece
+from transceiver.memory.placement import Placement, Tables
+from transceiver.runtime.native import compiled
 
 Ints = NDArray[np.int64]
 Marks = tuple[int, Numbers, Numbers]

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 
 from transceiver.copy.jobs import Copy, Jobs
-from transceiver.loop import Loop
+from transceiver.runtime.loop import Loop
 
 Done = Callable[[Exception | None], None]
 
@@ -41,9 +41,9 @@ class Lane(Protocol):
 def open_lane(device: torch.device, loop: Loop, check_memory: Callable[[], None]) -> Lane:
     # Triton comes only with CUDA builds of PyTorch.
     if device.type == "cuda":
-        from transceiver.copy.gpu import GpuLane
+        from transceiver.copy.gpu.copier import GpuLane
 
         return GpuLane(device, loop, check_memory)
-    from transceiver.copy.host import HostLane
+    from transceiver.copy.cpu.copier import HostLane
 
     return HostLane(loop, check_memory)

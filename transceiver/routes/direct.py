@@ -5,17 +5,17 @@ from functools import partial
 
 import numpy as np
 
-from transceiver import sharing
-from transceiver.cache import CacheSpec
+from transceiver.control.messages import Export, Ready
 from transceiver.copy.jobs import Copy, Jobs, Span
 from transceiver.copy.lane import Lane
 from transceiver.errors import LeaseLost, SetupError, TransferError
-from transceiver.layout import Shard
-from transceiver.lease import LeaseReader
-from transceiver.memory import Memory
-from transceiver.messages import Export, Ready
-from transceiver.placement import Placement
-from transceiver.plan import Piece
+from transceiver.layouts.cache import CacheSpec
+from transceiver.layouts.layout import Shard
+from transceiver.layouts.plan import Piece
+from transceiver.memory import sharing
+from transceiver.memory.lease import LeaseReader
+from transceiver.memory.memory import Memory
+from transceiver.memory.placement import Placement
 from transceiver.routes.inflow import Inflow
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from transceiver.control.messages import Flow, Offer, Ready
 from transceiver.copy.jobs import Copy, Jobs, Span
 from transceiver.errors import TransferError
-from transceiver.mark import Mark
-from transceiver.messages import Flow, Offer, Ready
-from transceiver.placement import Tables
+from transceiver.layouts.mark import Mark
+from transceiver.memory.placement import Tables
 
 
 class Landing(Protocol):

@@ -4,17 +4,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from transceiver import carrier
-from transceiver.buffer import Slot, TransferBuffer
+from transceiver.control.messages import Chunk, Message, Opened, OpenUcx, Sent, Warm
 from transceiver.copy.checksum import Tally
 from transceiver.copy.jobs import ALIGN, Copy, Jobs, Span
 from transceiver.copy.lane import Lane
 from transceiver.errors import Incompatible, ProtocolError, TransferError
-from transceiver.mark import Mark
-from transceiver.messages import Chunk, Message, Opened, OpenUcx, Sent, Warm
-from transceiver.outgoing import Outgoing
+from transceiver.layouts.mark import Mark
+from transceiver.links.ucx import carrier
+from transceiver.links.ucx.worker import Ucx
+from transceiver.memory.buffer import Slot, TransferBuffer
+from transceiver.sending.outgoing import Outgoing
 from transceiver.settings import Settings
-from transceiver.ucx import Ucx
 
 
 @dataclass

@@ -9,17 +9,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from transceiver import sharing
-from transceiver.buffer import Slot, TransferBuffer
-from transceiver.carrier import ReceivingEnd
+from transceiver.control.messages import Ask, Chunk, Message, Opened, OpenUcx, Ready, Welcome
 from transceiver.copy.checksum import Tally
 from transceiver.copy.jobs import ALIGN, Copy, Jobs, Span
 from transceiver.copy.lane import Done, Lane
 from transceiver.errors import Corrupted, ProtocolError, TransferError
-from transceiver.messages import Ask, Chunk, Message, Opened, OpenUcx, Ready, Welcome
-from transceiver.network import TRANSPORTS
+from transceiver.links.network import TRANSPORTS
+from transceiver.links.ucx.carrier import ReceivingEnd
+from transceiver.links.ucx.worker import Arrival, Ucx
+from transceiver.memory import sharing
+from transceiver.memory.buffer import Slot, TransferBuffer
 from transceiver.routes.inflow import Inflow
-from transceiver.ucx import Arrival, Ucx
 
 _MAX_AHEAD = _MAX_HEADERS = 1 << 16
 """How far a link's UCX messages may be ahead of their headers, and the reverse. UCX sends small ones unasked."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from transceiver.native import compiled
+from transceiver.runtime.native import compiled
 
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int32]

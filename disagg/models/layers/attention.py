@@ -8,7 +8,7 @@ from disagg.models.layers.bundles import Bundles
 from disagg.models.parallel import Parallel
 from disagg.models.weights import Weights, span
 from disagg.pool.batch import Batch
-from transceiver.cache import Group
+from transceiver.layouts.cache import Group
 
 
 class Attention:

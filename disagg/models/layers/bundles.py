@@ -5,8 +5,8 @@ from math import gcd
 import torch
 from torch import Tensor
 
-from transceiver.cache import Component, Group
-from transceiver.layout import Shard
+from transceiver.layouts.cache import Component, Group
+from transceiver.layouts.layout import Shard
 
 
 class Bundles:

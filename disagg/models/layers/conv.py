@@ -7,8 +7,8 @@ import torch
 from disagg.kernels.interface import Filter
 from disagg.models.layers.basic import activation
 from disagg.models.weights import Weights, span
-from transceiver.cache import Group
-from transceiver.layout import Shard
+from transceiver.layouts.cache import Group
+from transceiver.layouts.layout import Shard
 
 
 class Conv:

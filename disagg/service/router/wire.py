@@ -11,8 +11,8 @@ from disagg.service.errors import Failure
 from disagg.service.router.multiplex import Multiplex, Request
 from disagg.service.rpc import worker_pb2 as pb
 from disagg.service.rpc import worker_pb2_grpc as stubs
-from transceiver.address import Address, is_loopback
-from transceiver.secret import Secret
+from transceiver.control.address import Address, is_loopback
+from transceiver.control.secret import Secret
 
 LIVENESS_SECONDS = 4.5
 SILENT = "it gives no status: it is loading, frozen or out of reach"

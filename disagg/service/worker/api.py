@@ -16,10 +16,10 @@ from disagg.service.errors import Failure
 from disagg.service.rpc import worker_pb2 as pb
 from disagg.service.worker.events import fill
 from disagg.service.worker.ranks import Event, Hear, Ranks
-from transceiver import secret
-from transceiver.address import Address
+from transceiver.control import secret
+from transceiver.control.address import Address
+from transceiver.control.messages import VERSION
 from transceiver.errors import Incompatible, SetupError
-from transceiver.messages import VERSION
 from transceiver.transfer import UsedKeys
 
 MAX_STOP_TOKENS = 256

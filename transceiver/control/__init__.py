@@ -1,0 +1,1 @@
+"""The control plane: sockets, messages, addresses and secrets."""

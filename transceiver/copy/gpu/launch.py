@@ -1,0 +1,118 @@
+"""Queues one copy on a GPU stream, in a single compiled call: its tasks and tables go up, then the kernel runs.
+
+Through PyTorch and Triton's launcher the same steps take several times as long as a small copy does.
+"""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from transceiver.copy import jobs as j
+from transceiver.copy.jobs import Cut, Ints
+from transceiver.runtime import native
+from transceiver.runtime.native import compiled
+
+# A queue is an array of these: the driver's functions, and the handles and the scratch memory that they work on.
+_FUNCTIONS = (
+    "cuCtxPushCurrent_v2",
+    "cuCtxPopCurrent_v2",
+    "cuMemcpyHtoDAsync_v2",
+    "cuLaunchKernel",
+    "cuEventRecord",
+    "cuStreamWaitEvent",
+    "cuEventQuery",
+)
+PUSH, POP, UPLOAD, LAUNCH, RECORD, WAIT, QUERY, CONTEXT, STREAM, COLLECT, SUMS, SCRATCH, SCRATCH_BYTES = range(13)
+# A program is an array of these: a compiled kernel, and the jobs that it is for, on the device.
+FUNCTION, THREADS, SHARED_BYTES, JOBS, WIDTH, TILE = range(6)
+
+
+def queue(context: int, stream: int, collect: Any, sums: int) -> Ints:
+    """`collect` is that kernel, compiled for one warp."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    functions = [native.address_of(getattr(driver, name)) for name in _FUNCTIONS]
+    assert collect.metadata.num_warps == 1 and not collect.metadata.shared
+    return np.array([*functions, context, stream, _function(collect), sums, 0, 0])
+
+
+def program(kernel: Any, jobs: int, width: int, tile: int) -> Ints:
+    return np.array([_function(kernel), 32 * kernel.metadata.num_warps, kernel.metadata.shared, jobs, width, tile])
+
+
+def _function(kernel: Any) -> int:
+    # Triton adds scratch pointers after a kernel's own parameters. Ours use none, so `_launch` passes zeros.
+    assert not kernel.metadata.global_scratch_size and not kernel.metadata.profile_scratch_size
+    return kernel.function
+
+
+@compiled()
+def lay_out(cut: Cut, width: int, tile: int) -> tuple[NDArray[np.int32], int, int]:
+    """The array that the kernel of that width reads (tasks, the tile at which each ends, tables), and two counts."""
+    tasks, tables = j.tasks_and_tables(cut)
+    tasks = tasks[cut[0][tasks[:, j.INDEX], j.WIDTH] == width]
+    ends, tiles = np.empty(len(tasks), np.int32), 0
+    for index, task in enumerate(tasks):
+        if task[j.STOP] >= 2**31 * width:
+            raise ValueError("one tensor of one layer has 2**31 words or more; send fewer tokens at a time")
+        tiles += -((task[j.START] - task[j.STOP]) // (tile * width))
+        ends[index] = tiles
+    return np.concatenate((tasks.ravel().view(np.int32), ends, tables)), len(tasks), tiles
+
+
+@compiled()
+def start(queue: Ints, programs: Ints, cut: Cut, event: int, total: int) -> int:
+    """Returns the driver's status, or minus the scratch bytes that it needs.
+
+    `event` marks the copy's end. Its checksum is then at the pinned address `total`, unless that is 0.
+    """
+    launches = [lay_out(cut, program[WIDTH], program[TILE]) for program in programs]
+    for array, _, _ in launches:
+        if array.nbytes > queue[SCRATCH_BYTES]:
+            return -array.nbytes
+    popped, stream = np.empty(1, np.int64), queue[STREAM]
+
+    status = native.call(queue[PUSH], (queue[CONTEXT],))
+    for index, (array, tasks, tiles) in enumerate(launches):
+        if tiles:
+            program = programs[index]
+            arguments = np.array([program[JOBS], queue[SCRATCH], queue[SUMS], tasks])
+            shape = tiles, program[THREADS], program[SHARED_BYTES]
+            # The driver has read pageable memory by the time that this returns.
+            status = status or native.call(queue[UPLOAD], (queue[SCRATCH], array.ctypes.data, array.nbytes, stream))
+            status = status or _launch(queue, program[FUNCTION], shape, arguments)
+    if total:
+        status = status or _launch(queue, queue[COLLECT], (1, 32, 0), np.array([queue[SUMS], total]))
+    status = status or native.call(queue[RECORD], (event, stream))
+    native.call(queue[POP], (popped.ctypes.data,))
+    _keep(launches, popped)
+    return status
+
+
+@compiled()
+def _launch(queue: Ints, function: int, shape: tuple[int, int, int], arguments: Ints) -> int:
+    blocks, threads, shared_bytes = shape
+    values = np.concatenate((arguments, np.zeros(2, np.int64)))
+    parameters = np.arange(len(values)) * 8 + np.int64(values.ctypes.data)
+    grid = (blocks, 1, 1, threads, 1, 1, shared_bytes)
+    status = native.call(queue[LAUNCH], (function, *grid, queue[STREAM], parameters.ctypes.data, 0))
+    _keep(values, parameters)
+    return status
+
+
+@compiled()
+def follow(queue: Ints, stream: int, event: int) -> int:
+    """Make the queue's stream wait for what another stream holds now."""
+    popped = np.empty(1, np.int64)
+    status = native.call(queue[PUSH], (queue[CONTEXT],))
+    status = status or native.call(queue[RECORD], (event, stream))
+    status = status or native.call(queue[WAIT], (queue[STREAM], event, 0))
+    native.call(queue[POP], (popped.ctypes.data,))
+    _keep(popped)
+    return status
+
+
+@compiled()
+def _keep(*arrays: Any) -> None:
+    """numba frees an array after its last use, and handing out its address does not count as one."""

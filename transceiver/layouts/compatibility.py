@@ -1,0 +1,51 @@
+"""Whether two sides' caches fit together, and what then travels between them."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from transceiver.errors import Incompatible
+from transceiver.layouts.cache import DTYPES, CacheSpec
+
+
+def compare(first: Mapping[str, str], second: Mapping[str, str], names: tuple[str, str]) -> None:
+    for name in {**first, **second}:
+        if (one := first.get(name, "unset")) != (other := second.get(name, "unset")):
+            raise Incompatible(f"{name[:200]} differs: {one[:400]} at {names[0]}, {other[:400]} at {names[1]}")
+
+
+def travelling(sender: CacheSpec, receiver: CacheSpec) -> CacheSpec:
+    """The sender's kinds, less the optional ones that the receiver lacks. Only dtypes may differ otherwise."""
+    sender, receiver = sender.merged(), receiver.merged()
+    sent, taken = _shared(sender, receiver), _shared(receiver, sender)
+    first, second = ({k: v for k, v in each.fields().items() if not k.endswith(".dtype")} for each in (sent, taken))
+    compare(first, second, ("the sender", "the receiver"))
+    return sent
+
+
+def check_dtypes(sent: CacheSpec, receiver: CacheSpec, lossy: Collection[str]) -> None:
+    """Only the receiver asks this, since it is the one that converts."""
+    receiver = receiver.merged()
+    for group in sent.groups:
+        for theirs, ours in zip(group.components, receiver.groups[receiver.index(group.name)].components, strict=True):
+            if remedy := _remedy(theirs.dtype, ours.dtype, lossy):
+                raise Incompatible(
+                    f"{group.name}.{ours.name}.dtype differs: {theirs.dtype} at the sender, {ours.dtype} at the "
+                    f"receiver; {remedy}"
+                )
+
+
+def _remedy(old: str, new: str, lossy: Collection[str]) -> str | None:
+    """None if the one dtype may become the other."""
+    name = f"{old}->{new}"
+    if old == new or name in lossy:
+        return None
+    if old not in DTYPES or new not in DTYPES:
+        return "make them equal"
+    if DTYPES[old].within(DTYPES[new]):
+        return None
+    return f"make them equal, or accept the rounding with lossy=({name!r},)"
+
+
+def _shared(spec: CacheSpec, other: CacheSpec) -> CacheSpec:
+    names = {group.name for group in other.groups}
+    return replace(spec, groups=tuple(group for group in spec.groups if not group.optional or group.name in names))

@@ -1,0 +1,97 @@
+"""How a receiving worker's ranks agree. Rank 0 names each transfer and decides it; the others report and follow."""
+
+import secrets
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import count
+
+from transceiver.control import messages as m
+from transceiver.errors import TransferError
+from transceiver.receiving.incoming import Incoming, Receipt
+from transceiver.settings import Settings
+
+Send = Callable[[m.Message], None]
+
+
+class Leader:
+    """Commits when every rank has landed its pieces, and aborts at the first failure."""
+
+    def __init__(self, ranks: int) -> None:
+        self._ranks = ranks
+        self._epoch, self._serial = secrets.token_bytes(8), count()
+        self._followers: dict[int, Send] = {}
+        self._backlog: dict[int, list[m.Message]] = defaultdict(list)
+        self._open: dict[bytes, tuple[Incoming, dict[int, m.Report]]] = {}
+
+    def join(self, rank: int, send: Send) -> None:
+        self._followers[rank] = send
+        for message in self._backlog.pop(rank, []):
+            send(message)
+
+    def begin(self, incoming: Incoming) -> None:
+        id = self._epoch + next(self._serial).to_bytes(8)
+        self._open[id] = (incoming, {})
+        self._tell(m.Begin(incoming.key, id))
+        incoming.begin(id)
+
+    def report(self, report: m.Report, rank: int = 0) -> None:
+        if report.id not in self._open:
+            return
+        incoming, reports = self._open[report.id]
+        if any(not report.failure and each.replica != report.replica for each in reports.values()):
+            odd = TransferError(f"the receiver's ranks disagree on the replica that takes {report.key!r}")
+            report = m.Report(report.key, report.id, m.Failure.of(odd))
+        reports[rank] = report
+        if report.failure or len(reports) == self._ranks:
+            del self._open[report.id]
+            flows = tuple(flow for _, each in sorted(reports.items()) for flow in each.flows)
+            receipt = Receipt(flows, max(each.seconds for each in reports.values()))
+            self._tell(m.Verdict(report.key, report.id, report.failure))
+            incoming.decide(report.failure.error() if report.failure else None, receipt)
+
+    def tick(self) -> None:
+        """Each open transfer has its own deadline."""
+
+    def _tell(self, message: m.Message) -> None:
+        for rank in range(1, self._ranks):
+            (self._followers.get(rank) or self._backlog[rank].append)(message)
+
+
+class Follower:
+    """Matches what rank 0 says of a key with this rank's own `expect` of it, whichever comes first."""
+
+    def __init__(self, send: Send, settings: Settings, used: Callable[[str], bool]) -> None:
+        self._send, self._settings, self._used = send, settings, used
+        self._open: dict[str, Incoming] = {}
+        self._early: dict[str, tuple[float, m.Begin | m.Verdict]] = {}
+        self._unnamed: dict[str, tuple[float, m.Failure]] = {}
+        """Why transfers ended here before rank 0 had named them, to tell it when it does."""
+
+    def begin(self, incoming: Incoming) -> None:
+        self._open[incoming.key] = incoming
+        if incoming.key in self._early:
+            self.hear(self._early.pop(incoming.key)[1])
+
+    def report(self, report: m.Report) -> None:
+        if report.failure and not report.id:
+            self._unnamed[report.key] = (self._settings.clock() + self._settings.timeout, report.failure)
+        self._send(report)
+
+    def hear(self, message: m.Begin | m.Verdict) -> None:
+        incoming = self._open.get(message.key)
+        if not incoming and not self._used(message.key):
+            self._early[message.key] = (self._settings.clock() + self._settings.timeout, message)
+        elif isinstance(message, m.Verdict):
+            if incoming and incoming.id in (None, message.id):
+                incoming.decide(message.failure.error() if message.failure else None)
+        elif incoming and incoming.id is None and not incoming.failing:
+            incoming.begin(message.id)
+        else:
+            gone = m.Failure.of(TransferError(f"a receiving rank has already ended transfer {message.key!r}"))
+            self._send(m.Report(message.key, message.id, self._unnamed.pop(message.key, (0, gone))[1]))
+
+    def tick(self) -> None:
+        now = self._settings.clock()
+        self._open = {key: incoming for key, incoming in self._open.items() if not incoming.done}
+        self._early = {key: entry for key, entry in self._early.items() if entry[0] > now}
+        self._unnamed = {key: entry for key, entry in self._unnamed.items() if entry[0] > now}

@@ -1,0 +1,1 @@
+"""A rank's event loop, and calls into compiled code."""

@@ -1,0 +1,1 @@
+"""The sending side: a rank, its sessions with receivers, and one offer."""
