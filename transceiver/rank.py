@@ -13,6 +13,7 @@ from transceiver.control.messages import Join, Message, Refused, check_size
 from transceiver.control.sockets import Channel, Control
 from transceiver.copy.jobs import ALIGN, Jobs
 from transceiver.copy.lane import open_lane
+from transceiver.counters import Counters
 from transceiver.errors import Cancelled, Incompatible, PeerLost, ProtocolError, SetupError, TransferError, require_type
 from transceiver.layouts.compatibility import compare
 from transceiver.layouts.plan import plan
@@ -75,6 +76,17 @@ class Rank(ABC):
             raise
         if self.leader:
             self.leader.send(Join(self.facts, self.shard.layout, self.shard.rank, self.address))
+
+    @property
+    def local_address(self) -> str:
+        """As `address`, but with the host on which this rank listens in place of the one that it advertises."""
+        return str(self.control.address)
+
+    @property
+    def counters(self) -> Counters:
+        buffer = self.buffer
+        buffered = (buffer.data.nbytes, buffer.used_bytes, buffer.peak_bytes) if buffer else (0, 0, 0)
+        return Counters(0, 0, len(list(self._transfers())), 0, 0, self.control.rejected, *buffered)
 
     def warm(self) -> None:
         """Compile and load the copy kernels now, so that no peer's first transfer waits for them."""
