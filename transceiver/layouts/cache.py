@@ -1,6 +1,8 @@
 """What a cache holds, as data in global coordinates: no rank, layout or address appears here."""
 
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
@@ -8,13 +10,13 @@ from transceiver.errors import SetupError, integer, items, require_type
 
 
 class Format(NamedTuple):
-    """A dtype's bits, beside its sign."""
+    """How many bits a floating-point dtype has, apart from its sign."""
 
     exponent: int
     mantissa: int
 
     def within(self, other: "Format") -> bool:
-        """Whether every one of its values is also the other's."""
+        """Whether the other format can hold every value of this one exactly."""
         return self.exponent <= other.exponent and self.mantissa <= other.mantissa
 
 
@@ -46,12 +48,15 @@ class Component:
 
     name: str
     dtype: str
+    """PyTorch's name for the dtype. A `torch.dtype` may be given, and is stored as its name."""
     units: int
     shape: tuple[int, ...]
 
     def __post_init__(self) -> None:
         require_type("a component's name", self.name, str, "a str")
         normalise(self, "units", shape=int)
+        if type(self.dtype).__module__ == "torch":
+            object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
         if not isinstance(self.dtype, str) or self.dtype not in ITEM_BYTES:
             raise SetupError(f"{self.name} has the unknown dtype {self.dtype!r}; use one of {', '.join(ITEM_BYTES)}")
         if not 1 <= len(self.shape) <= 2 or min(self.units, *self.shape) < 1:
@@ -78,7 +83,7 @@ class Group:
     window: int = 0
     """If set, only that many of the last tokens are kept. Table entries for earlier blocks are never used."""
     optional: bool = False
-    """It travels only if both sides have it. Its layers may follow the model's last, as a draft model's do."""
+    """The group travels only if both sides have it. Its layers may follow the model's last, as a drafter's do."""
     kind: str = ""
     """Groups of one kind differ only in their layers, which the two sides may divide among them differently."""
 
@@ -99,13 +104,18 @@ class Group:
                     f"heads or groups of {component.name}"
                 )
 
+    def component(self, name: str) -> Component:
+        components = {component.name: component for component in self.components}
+        check_names(f"{self.name} components", [name], components)
+        return components[name]
+
     @property
     def wire_name(self) -> str:
-        """What the other side knows its layers by."""
+        """The name by which the other side knows this group's layers."""
         return self.kind or self.name
 
     def first_token(self, tokens: int) -> int:
-        """The first one that a request of that length still holds."""
+        """The first token that the group still holds, in a request of that length."""
         return max(0, tokens - self.window) if self.window else 0
 
     def count(self, tokens: int, have: int = 0) -> int:
@@ -114,7 +124,7 @@ class Group:
 
     @property
     def nbytes(self) -> int:
-        """Bytes for one token, or for one request."""
+        """The bytes of all the group's layers for one token, or for one request if the group is a state."""
         return len(self.layers) * sum(c.units * c.unit_bytes for c in self.components)
 
 
@@ -134,25 +144,36 @@ class CacheSpec:
             if list(group.layers) != sorted(valid):
                 raise SetupError(f"the {group.name} layers must be distinct, ascending and below {self.layers}")
         if len({group.wire_name for group in self.groups}) < len(self.groups):
-            self.merged()
+            self.merged()  # Refuses groups of one kind that are not alike.
 
     def merged(self) -> "CacheSpec":
-        """With one group for each kind."""
-        kinds: dict[str, Group] = {}
+        """The same cache with one group for each kind, which is named after the kind."""
+        if not any(group.kind for group in self.groups):
+            return self
+        kinds: dict[str, tuple[Group, set[int]]] = {}
         for group in self.groups:
             bare = replace(group, name=group.wire_name, kind="", layers=())
-            known = kinds.get(bare.name, bare)
-            if replace(known, layers=()) != bare or set(known.layers) & set(group.layers):
+            first, layers = kinds.setdefault(bare.name, (bare, set()))
+            if bare != first or not layers.isdisjoint(group.layers):
                 raise SetupError(f"the groups of the kind {bare.name} must be alike, each with layers of its own")
-            kinds[bare.name] = replace(bare, layers=tuple(sorted(known.layers + group.layers)))
-        return CacheSpec(self.layers, tuple(kinds.values()))
+            layers.update(group.layers)
+        groups = (replace(bare, layers=tuple(sorted(layers))) for bare, layers in kinds.values())
+        return CacheSpec(self.layers, tuple(groups))
 
     def locate(self, wire_name: str, layer: int) -> int:
         """The index of the group that holds this layer of that kind."""
         return next(i for i, group in enumerate(self.groups) if group.wire_name == wire_name and layer in group.layers)
 
+    def group(self, name: str) -> Group:
+        return self.groups[self.index(name)]
+
     def index(self, group: str) -> int:
-        return [each.name for each in self.groups].index(group)
+        check_names("groups", [group], self._indexes)
+        return self._indexes[group]
+
+    @cached_property
+    def _indexes(self) -> dict[str, int]:
+        return {group.name: index for index, group in enumerate(self.groups)}
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -178,8 +199,14 @@ class CacheSpec:
         return {name: str(value) for name, value in facts.items()}
 
 
+def check_names(what: str, given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if not isinstance(name, str) or name not in known:
+            raise SetupError(f"{name!r} is none of this cache's {what}, which are {', '.join(known)}")
+
+
 def normalise(instance: object, *numbers: str, **lists: type) -> None:
-    """Callers may give lists, ranges and NumPy's numbers. A description is hashed, compared and sent."""
+    """Turn the named fields into plain ints and tuples, since a description is hashed, compared and sent."""
     for name in numbers:
         object.__setattr__(instance, name, integer(name, getattr(instance, name)))
     for name, kind in lists.items():

@@ -2,18 +2,20 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from transceiver.errors import SetupError, require_type
 from transceiver.layouts.cache import CacheSpec, Component, Group, normalise
 
-MAX_RANKS, MAX_CP_BLOCK = 1024, 1 << 16
+MAX_RANKS = 1024
+MAX_CP_BLOCK = 1 << 16
 _EXAMPLE = "write it like tp=2,pp=2 or tp=2,layers=20+32"
 _NAMES = ("tp", "pp", "attention_dp", "cp", "cp_block")
 
 
 class Deal(NamedTuple):
-    """Of every `period` tokens, the `length` from `phase` on."""
+    """The tokens that are dealt out to a rank: of every `period` tokens, the `length` that start at `phase`."""
 
     period: int
     phase: int
@@ -23,11 +25,11 @@ class Deal(NamedTuple):
         return 0 <= token % self.period - self.phase < self.length
 
     def below(self, token: int) -> int:
-        """How many of them come before this one. That is its place in the memory of a rank that holds them."""
+        """How many dealt tokens come before this token. That is the token's place in the memory of its rank."""
         return token // self.period * self.length + min(max(token % self.period - self.phase, 0), self.length)
 
     def share(self, group: Group, tokens: int, have: int = 0) -> int:
-        """Its part of `Group.count`."""
+        """How many of the group's tokens after the first `have` are in this deal. A state counts as one token."""
         return self.below(tokens) - self.below(tokens - group.count(tokens, have)) if group.per_token else 1
 
 
@@ -72,7 +74,8 @@ class Layout:
                 raise SetupError(f"the layout {text[:80]!r} gives {name} twice; {_EXAMPLE}")
             values[name] = tuple(map(int, numbers))
         layers = values.pop("layers", ())
-        return cls(layers=layers, **{"pp": len(layers) or 1} | {name: numbers[0] for name, numbers in values.items()})
+        values.setdefault("pp", (len(layers) or 1,))
+        return cls(layers=layers, **{name: numbers[0] for name, numbers in values.items()})
 
     def __str__(self) -> str:
         stages = f"layers={'+'.join(map(str, self.layers))}" if self.layers else f"pp={self.pp}"
@@ -81,12 +84,12 @@ class Layout:
 
     @property
     def width(self) -> int:
-        """The ranks of one stage."""
+        """How many ranks one stage has."""
         return self.cp * self.tp
 
     @property
     def cache_tp(self) -> int:
-        """The ranks that share a request's heads."""
+        """How many ranks divide a request's heads among them."""
         return self.tp // self.attention_dp
 
     @property
@@ -99,7 +102,7 @@ class Layout:
             if group.heads % self.cache_tp:
                 *most, last = (str(n) for n in range(1, MAX_RANKS + 1) if all(g.heads % n == 0 for g in spec.groups))
                 choices = f"{', '.join(most)} or {last}" if most else last
-                ways = f"tp{'/attention_dp' * (self.attention_dp > 1)}={self.cache_tp}"
+                ways = f"tp/attention_dp={self.cache_tp}" if self.attention_dp > 1 else f"tp={self.tp}"
                 raise SetupError(f"{ways} does not divide this model's {group.heads} {group.name} heads; use {choices}")
         if self.layers and sum(self.layers) != spec.layers:
             raise SetupError(f"the stages have {sum(self.layers)} layers; make them add up to {spec.layers}")
@@ -111,8 +114,7 @@ class Layout:
             start = sum(self.layers[:stage])
             return range(start, start + self.layers[stage])
         size, extra = divmod(total, self.pp)
-        start = stage * size + min(stage, extra)
-        return range(start, start + size + (stage < extra))
+        return range(stage * size + min(stage, extra), (stage + 1) * size + min(stage + 1, extra))
 
     def shards(self, spec: CacheSpec) -> list["Shard"]:
         return [Shard(spec, self, rank) for rank in range(self.ranks)]
@@ -159,30 +161,54 @@ class Shard:
     def layers(self) -> range:
         return self.layout.stage_layers(self.stage, self.spec.layers)
 
-    def layers_of(self, group: Group) -> list[int]:
-        held, last = self.layers, self.spec.layers - 1
-        return [layer for layer in group.layers if min(layer, last) in held]
+    def layers_of(self, group: Group | str) -> list[int]:
+        """The group's layers that this rank holds. Those that follow the model's last lie on the last stage."""
+        held = self.layers
+        last = self.spec.layers - 1
+        return [layer for layer in self._group(group).layers if (layer if layer < last else last) in held]
 
-    @property
+    def place(self, wire_name: str, layer: int) -> tuple[int, int]:
+        """The index of the group that holds this layer of that kind, and the layer's position in its `layers_of`."""
+        return self._places[wire_name, layer]
+
+    @cached_property
+    def _places(self) -> dict[tuple[str, int], tuple[int, int]]:
+        return {
+            (group.wire_name, layer): (index, position)
+            for index, group in enumerate(self.spec.groups)
+            for position, layer in enumerate(self.layers_of(group))
+        }
+
+    @cached_property
     def token_deal(self) -> Deal:
         """Which tokens' KV this rank holds."""
         cp, size = self.layout.cp, self.layout.cp_block
         return Deal(cp * size, self.cp_rank * size, size) if cp > 1 else EVERY_TOKEN
 
-    def deal(self, group: Group) -> Deal:
-        return self.token_deal if group.per_token else EVERY_TOKEN
+    def deal(self, group: Group | str) -> Deal:
+        return self.token_deal if self._group(group).per_token else EVERY_TOKEN
 
-    def heads(self, group: Group) -> range:
-        count, index = group.heads // self.layout.cache_tp, self.tp_rank % self.layout.cache_tp
-        return range(index * count, (index + 1) * count)
+    def heads(self, group: Group | str) -> range:
+        ranks = self.layout.cache_tp
+        count = self._group(group).heads // ranks
+        first = self.rank % ranks * count
+        return range(first, first + count)
 
-    def units(self, group: Group, component: Component) -> range:
-        heads, readers = self.heads(group), group.heads // component.units
-        return range(heads[0] // readers, heads[-1] // readers + 1)
+    def units(self, group: Group | str, component: Component | str) -> range:
+        group = self._group(group)
+        if not isinstance(component, Component):
+            component = group.component(component)
+        heads = self.heads(group)
+        heads_per_unit = group.heads // component.units
+        return range(heads[0] // heads_per_unit, heads[-1] // heads_per_unit + 1)
 
-    def layer_bytes(self, group: Group) -> int:
-        """Bytes of one of the group's layers here, for one token or one request."""
+    def layer_bytes(self, group: Group | str) -> int:
+        """The bytes that this rank holds of one of the group's layers, for one token or for one state."""
+        group = self._group(group)
         return sum(len(self.units(group, c)) * c.unit_bytes for c in group.components)
+
+    def _group(self, group: Group | str) -> Group:
+        return group if isinstance(group, Group) else self.spec.group(group)
 
     def request_bytes(self, tokens: int) -> int:
         return sum(
