@@ -6,7 +6,7 @@ from typing import Any
 
 
 class TransceiverError(Exception):
-    pass
+    """The base of all the errors below."""
 
 
 class SetupError(TransceiverError, ValueError):
@@ -26,11 +26,11 @@ class Incompatible(TransferError):
 
 
 class Cancelled(TransferError):
-    pass
+    """One of the two sides gave the transfer up."""
 
 
 class TimedOut(TransferError):
-    pass
+    """The transfer made no progress for as long as its timeout allows."""
 
 
 class LeaseLost(TransferError):
@@ -46,7 +46,7 @@ class Corrupted(TransferError):
 
 
 def integer(name: str, value: Any) -> int:
-    """Engines hold their numbers in NumPy's and PyTorch's types too, and those cannot be sent."""
+    """The value as a plain int. Engines also hold numbers in NumPy's and PyTorch's types, which cannot be sent."""
     try:
         if not isinstance(value, bool):
             return operator.index(value)
@@ -62,12 +62,12 @@ def require_type(name: str, value: Any, kind: Any, remedy: str) -> Any:
 
 
 def items(name: str, value: Any, remedy: str) -> tuple[Any, ...]:
-    """Text can be iterated too, but its letters are never what the caller means."""
+    """The value's items as a tuple. Text is refused, since its letters are never what the caller means."""
     if isinstance(value, str | bytes) or not isinstance(value, Iterable):
         raise _wrong_type(name, value, remedy)
     return tuple(value)
 
 
 def _wrong_type(name: str, value: Any, remedy: str) -> SetupError:
-    """It does not show the value, which may be a secret."""
+    """The message leaves out the value, which may be a secret."""
     return SetupError(f"{name} is of type {type(value).__name__}; give {remedy}")

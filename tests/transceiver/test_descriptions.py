@@ -34,7 +34,7 @@ def test_a_name_gives_what_its_group_or_component_does(seed):
 
 @pytest.mark.parametrize("name", ["typo", 0, None, ["attention"]])
 def test_an_unknown_name_is_refused_with_the_known_ones(name):
-    for ask in (SPEC.group, SPEC.index, SHARD.layers_of, SHARD.heads, SHARD.deal, SHARD.layer_bytes):
+    for ask in (SPEC.group, SHARD.layers_of, SHARD.heads, SHARD.deal, SHARD.layer_bytes):
         with pytest.raises(SetupError, match="is none of this cache's groups, which are attention, state"):
             ask(name)
     with pytest.raises(SetupError, match="is none of this cache's attention components, which are k, v"):

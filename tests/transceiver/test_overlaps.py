@@ -1,6 +1,7 @@
 """Views and tables that share memory are refused, and those that do not are taken."""
 
 import itertools
+import math
 import random
 
 import pytest
@@ -25,6 +26,7 @@ from transceiver import (
     Shard,
     register,
 )
+from transceiver.memory import overlap
 from transceiver.memory.memory import Memory
 
 
@@ -169,6 +171,36 @@ def test_large_views_of_one_tensor_are_proven_apart_in_any_order_of_axes(seed):
         register(Shard(spec, Layout(), 0), {"kv": {"k": whole[:, 0], "v": whole[:, 1]}})
         with pytest.raises(SetupError, match="share memory"):
             register(Shard(spec, Layout(), 0), {"kv": {"k": whole[:, 0, :-1], "v": whole[:, 0, 1:]}})
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_one_layer_that_strays_among_many_is_refused_exactly_when_it_meets_another(seed):
+    rng, numbers, refusals = random.Random(seed), torch.arange(9999.0), []
+    for _ in range(100):
+        sizes = {"layer": 6, "block": 3, "token": 2, "dim": 4}
+        order = rng.sample(list(sizes), len(sizes))
+        padded = [sizes[axis] + rng.randint(0, 2) for axis in order]
+        whole = numbers[rng.randint(20, 99) :][: math.prod(padded)].view(padded)
+        views = list(whole.permute([order.index(axis) for axis in sizes])[:6, :3, :2, None, :4])
+        stray = views.pop(rng.randrange(6))
+        views.append(numbers.as_strided(stray.shape, stray.stride(), stray.storage_offset() + rng.randint(-9, 9)))
+        try:
+            refusals.append(not kv_memory(*views))
+        except SetupError:
+            refusals.append(True)
+        assert refusals[-1] == (len(torch.stack(views).unique()) < 6 * stray.numel())
+    assert 10 < sum(refusals) < 95
+
+
+@pytest.mark.parametrize("layer_axis", range(5))
+def test_layers_that_lie_apart_are_not_compared_in_pairs(layer_axis, monkeypatch):
+    compared = []
+    neighbours = overlap._neighbours
+    monkeypatch.setattr(overlap, "_neighbours", lambda cluster: compared.extend(neighbours(cluster)) or ())
+    shape = [3, BLOCK, 1, 4]
+    shape.insert(layer_axis, 300)
+    kv_memory(*torch.zeros(shape).unbind(layer_axis))
+    assert not compared
 
 
 def test_a_state_may_not_take_the_page_of_another_transfers_kv_in_our_own_pool(route):

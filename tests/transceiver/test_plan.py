@@ -38,6 +38,24 @@ def test_every_destination_unit_has_exactly_one_source_that_holds_it(seed):
     assert {(s, *what) for (s, _), what in moves} <= held(source)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_the_volumes_that_reach_a_rank_add_up_to_what_it_lacks(seed):
+    rng = random.Random(seed)
+    spec = random_spec(rng)
+    source, destination = random_layout(rng, spec), random_layout(rng, spec)
+    have = rng.randint(0, 50)
+    for pieces in plan(spec, source, destination).values():
+        wanted = Counter()
+        for piece in pieces:
+            group = spec.groups[piece.group]
+            tokens = sum(map(piece.deal.has, range(max(have, group.first_token(50)), 50))) if group.per_token else 1
+            wanted[group.per_token] += tokens * piece.units * group.components[piece.component].unit_bytes
+        assert Volume(spec, pieces)(50, have) == (wanted[True], wanted[False])
+    for shard in destination.shards(spec):
+        arriving = [pieces for (_, rank), pieces in plan(spec, source, destination).items() if rank == shard.twin]
+        assert sum(sum(Volume(spec, pieces)(50)) for pieces in arriving) == shard.request_bytes(50)
+
+
 def test_two_kv_heads_at_tp_4_are_held_as_0_0_1_1():
     spec = hybrid("A", heads=8, kv_heads=2)
     group = spec.groups[0]

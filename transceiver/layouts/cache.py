@@ -164,16 +164,16 @@ class CacheSpec:
         """The index of the group that holds this layer of that kind."""
         return next(i for i, group in enumerate(self.groups) if group.wire_name == wire_name and layer in group.layers)
 
-    def group(self, name: str) -> Group:
-        return self.groups[self.index(name)]
-
-    def index(self, group: str) -> int:
-        check_names("groups", [group], self._indexes)
-        return self._indexes[group]
+    def group(self, group: Group | str) -> Group:
+        """The group of that name. A `Group` stands for itself, even if it is not one of this cache's."""
+        if isinstance(group, Group):
+            return group
+        check_names("groups", [group], self._by_name)
+        return self._by_name[group]
 
     @cached_property
-    def _indexes(self) -> dict[str, int]:
-        return {group.name: index for index, group in enumerate(self.groups)}
+    def _by_name(self) -> dict[str, Group]:
+        return {group.name: group for group in self.groups}
 
     @property
     def kv_bytes_per_token(self) -> int:

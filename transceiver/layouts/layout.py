@@ -28,10 +28,6 @@ class Deal(NamedTuple):
         """How many dealt tokens come before this token. That is the token's place in the memory of its rank."""
         return token // self.period * self.length + min(max(token % self.period - self.phase, 0), self.length)
 
-    def share(self, group: Group, tokens: int, have: int = 0) -> int:
-        """How many of the group's tokens after the first `have` are in this deal. A state counts as one token."""
-        return self.below(tokens) - self.below(tokens - group.count(tokens, have)) if group.per_token else 1
-
 
 EVERY_TOKEN = Deal(1 << 30, 0, 1 << 30)
 
@@ -163,9 +159,8 @@ class Shard:
 
     def layers_of(self, group: Group | str) -> list[int]:
         """The group's layers that this rank holds. Those that follow the model's last lie on the last stage."""
-        held = self.layers
-        last = self.spec.layers - 1
-        return [layer for layer in self._group(group).layers if (layer if layer < last else last) in held]
+        held, last = self.layers, self.spec.layers - 1
+        return [layer for layer in self.spec.group(group).layers if (layer if layer < last else last) in held]
 
     def place(self, wire_name: str, layer: int) -> tuple[int, int]:
         """The index of the group that holds this layer of that kind, and the layer's position in its `layers_of`."""
@@ -186,16 +181,16 @@ class Shard:
         return Deal(cp * size, self.cp_rank * size, size) if cp > 1 else EVERY_TOKEN
 
     def deal(self, group: Group | str) -> Deal:
-        return self.token_deal if self._group(group).per_token else EVERY_TOKEN
+        return self.token_deal if self.spec.group(group).per_token else EVERY_TOKEN
 
     def heads(self, group: Group | str) -> range:
         ranks = self.layout.cache_tp
-        count = self._group(group).heads // ranks
+        count = self.spec.group(group).heads // ranks
         first = self.rank % ranks * count
         return range(first, first + count)
 
     def units(self, group: Group | str, component: Component | str) -> range:
-        group = self._group(group)
+        group = self.spec.group(group)
         if not isinstance(component, Component):
             component = group.component(component)
         heads = self.heads(group)
@@ -204,14 +199,13 @@ class Shard:
 
     def layer_bytes(self, group: Group | str) -> int:
         """The bytes that this rank holds of one of the group's layers, for one token or for one state."""
-        group = self._group(group)
+        group = self.spec.group(group)
         return sum(len(self.units(group, c)) * c.unit_bytes for c in group.components)
 
-    def _group(self, group: Group | str) -> Group:
-        return group if isinstance(group, Group) else self.spec.group(group)
-
     def request_bytes(self, tokens: int) -> int:
-        return sum(
-            len(self.layers_of(group)) * self.layer_bytes(group) * self.deal(group).share(group, tokens)
-            for group in self.spec.groups
-        )
+        total = 0
+        deal = self.token_deal
+        for group in self.spec.groups:
+            held = deal.below(tokens) - deal.below(group.first_token(tokens)) if group.per_token else 1
+            total += len(self.layers_of(group)) * self.layer_bytes(group) * held
+        return total

@@ -31,18 +31,15 @@ Plan = Mapping[tuple[int, int], tuple[Piece, ...]]
 
 @lru_cache(maxsize=64)
 def plan(spec: CacheSpec, source: Layout, destination: Layout) -> Plan:
-    """Give every destination element exactly one source. It is for the first replicas, and serves any two."""
+    """Give every destination element exactly one source. The ranks are the first replica's, and stand for any's."""
     pieces: dict[tuple[int, int], list[Piece]] = defaultdict(list)
     senders, receivers = source.shards(spec), destination.shards(spec)
     for g, group in enumerate(spec.groups):
-        sending, receiving = (
-            {layer: shard.rank for shard in side[:: side[0].layout.width] for layer in shard.layers_of(group)}
-            for side in (senders, receivers)
-        )
+        sending, receiving = _first_ranks(group, senders), _first_ranks(group, receivers)
         stages = [(first, list(layers)) for first, layers in groupby(group.layers, sending.__getitem__)]
         for (deal, *sides), (c, component) in product(_deals(group, senders, receivers), enumerate(group.components)):
             for (first, layers), (units, holders, readers) in product(stages, _spans(group, component, *sides)):
-                # Copies take equal, consecutive shares of the work, so equal layouts pair rank with rank.
+                # Holders take equal, consecutive shares of the work, so equal layouts pair rank with rank.
                 work = list(product(readers, layers))
                 for index, (reader, layer) in enumerate(work):
                     pair = (first + holders[index * len(holders) // len(work)], receiving[layer] + reader)
@@ -50,12 +47,17 @@ def plan(spec: CacheSpec, source: Layout, destination: Layout) -> Plan:
     return {pair: tuple(sorted(pieces[pair])) for pair in sorted(pieces)}
 
 
+def _first_ranks(group: Group, shards: Sequence[Shard]) -> dict[int, int]:
+    """For each of the group's layers, the first rank of the stage that holds it."""
+    return {layer: shard.rank for shard in shards[:: shards[0].layout.width] for layer in shard.layers_of(group)}
+
+
 def _deals(
     group: Group, senders: Sequence[Shard], receivers: Sequence[Shard]
 ) -> Iterator[tuple[Deal, list[Shard], list[Shard]]]:
     """Cut the tokens wherever a deal begins or ends; name the first stage's ranks that hold each cut, on each side."""
     sides = [[shard for shard in side[: side[0].layout.width] if not shard.replica] for side in (senders, receivers)]
-    deals = [deal for side in sides if (deal := side[0].deal(group)) != EVERY_TOKEN]
+    deals = {side[0].deal(group) for side in sides} - {EVERY_TOKEN}
     if not deals:
         yield EVERY_TOKEN, sides[0], sides[1]
         return
@@ -81,18 +83,25 @@ def _spans(
 
 
 class Volume:
-    """The size of some pieces."""
+    """How many bytes some pieces have, for a request of any length."""
 
     def __init__(self, spec: CacheSpec, pieces: Sequence[Piece]) -> None:
-        sizes = Counter[tuple[int, Deal]]()
+        self._state_bytes = 0
+        token_bytes = Counter[tuple[int, Deal]]()
         for piece in pieces:
-            component = spec.groups[piece.group].components[piece.component]
-            sizes[piece.group, piece.deal] += piece.units * component.unit_bytes
-        self._sizes = [(spec.groups[g], deal, size) for (g, deal), size in sizes.items()]
+            group = spec.groups[piece.group]
+            size = piece.units * group.components[piece.component].unit_bytes
+            if group.per_token:
+                token_bytes[group.window, piece.deal] += size
+            else:
+                self._state_bytes += size
+        self._every_token_bytes = token_bytes.pop((0, EVERY_TOKEN), 0)
+        self._some_tokens = [(window, deal, size) for (window, deal), size in token_bytes.items()]
 
     def __call__(self, tokens: int, have: int = 0) -> tuple[int, int]:
         """KV bytes and state bytes, for a receiver that has the first `have` tokens."""
-        total = [0, 0]
-        for group, deal, size in self._sizes:
-            total[not group.per_token] += size * deal.share(group, tokens, have)
-        return total[0], total[1]
+        kv_bytes = self._every_token_bytes * (tokens - have)
+        for window, deal, size in self._some_tokens:
+            first = max(have, tokens - window) if window else have
+            kv_bytes += size * (deal.below(tokens) - deal.below(first))
+        return kv_bytes, self._state_bytes

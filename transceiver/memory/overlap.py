@@ -4,6 +4,7 @@ Within a group none may. Two groups may lie over the same memory, as KV and stat
 of one then covers some pages of the other, and `claims` keeps those from being used together.
 """
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
@@ -20,6 +21,7 @@ Axes = tuple[tuple[int, int], ...]
 
 # Whether two strided views meet is NP-hard. Views that slices and permutations give take a few steps.
 _MAX_STEPS = 1 << 20
+_ALL_MEMORY = 1 << 64
 
 
 class Footprint(NamedTuple):
@@ -30,14 +32,6 @@ class Footprint(NamedTuple):
     address: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-
-    @property
-    def extent(self) -> int:
-        return _extent(self.axes)
-
-    @property
-    def page_extent(self) -> int:
-        return _extent(self.axes[1:])
 
     @property
     def axes(self) -> Axes:
@@ -64,21 +58,21 @@ class Alias(NamedTuple):
 
 
 def aliases(footprints: Sequence[Footprint]) -> set[Alias]:
-    """Those between different groups. Raises if a view shares bytes with itself or with another of its group."""
+    """The pages that different groups share. Raises if a view shares bytes with itself or another of its group."""
     # Most layers' views are alike, and lie equally far apart.
-    axes, meets_itself, meet = [footprint.axes for footprint in footprints], cache(_meets_itself), cache(_meet)
+    meets_itself, meet = cache(_meets_itself), cache(_meet)
     for footprint in footprints:
         if meets_itself(footprint.axes):
             raise SetupError(
                 f"the view of {footprint.name} overlaps itself, so its elements share memory; give each its own"
             )
     found = set[Alias]()
-    for first, second in _neighbours(footprints):
-        one, other = footprints[first], footprints[second]
-        if meet(axes[first], axes[second], other.address - one.address):
-            if one.group == other.group:
-                raise SetupError(f"the views of {one.name} and of {other.name} share memory; give each its own")
-            found |= {*_covered(one, other), *_covered(other, one)}
+    for cluster in _clusters(footprints):
+        for one, other in _neighbours(cluster):
+            if meet(one.axes, other.axes, other.address - one.address):
+                if one.group == other.group:
+                    raise SetupError(f"the views of {one.name} and of {other.name} share memory; give each its own")
+                found |= {*_covered(one, other), *_covered(other, one)}
     return found
 
 
@@ -99,14 +93,16 @@ def _meet(first: Axes, second: Axes, distance: int) -> bool:
 
 
 def _adds_up(terms: list[tuple[int, int]], total: int) -> bool:
-    """`terms` are strides, smallest first, each with how often it may be taken.
+    """Whether some steps add up to the total. `terms` are strides, smallest first, each with its most steps.
 
     The largest stride goes first, since the smaller ones can make up for only a few of its steps.
     """
     reach = [0, *accumulate(stride * most for stride, most in terms)]
     divisor = [0, *accumulate((stride for stride, _ in terms), gcd)]
-    pending, steps = [(len(terms), total)], 0
-    while pending:
+    pending = [(len(terms), total)]
+    for _ in range(_MAX_STEPS):
+        if not pending:
+            return False
         left, rest = pending.pop()
         if not rest:
             return True
@@ -114,9 +110,7 @@ def _adds_up(terms: list[tuple[int, int]], total: int) -> bool:
             stride, most = terms[left - 1]
             counts = range(max(0, -((reach[left - 1] - rest) // stride)), min(most, rest // stride) + 1)
             pending += ((left - 1, rest - count * stride) for count in counts)
-        if (steps := steps + 1) > _MAX_STEPS:
-            raise SetupError("the views' strides are too irregular to prove them apart; use slices of a tensor")
-    return False
+    raise SetupError("the views' strides are too irregular to prove them apart; use slices of a tensor")
 
 
 def _meets_itself(axes: Axes) -> bool:
@@ -128,19 +122,40 @@ def _meets_itself(axes: Axes) -> bool:
     return False
 
 
-def _neighbours(footprints: Sequence[Footprint]) -> Iterator[tuple[int, int]]:
-    """The pairs that could meet: their memory overlaps, and so do their places within a page."""
-    facts = [(each.address, each.extent, each.strides[0], each.page_extent) for each in footprints]
-    start, size, stride, extent = np.array(facts, np.int64).reshape(-1, 4).T
-    for index in range(1, len(footprints)):
-        distance, period = start[:index] - start[index], np.gcd(stride[:index], stride[index])
-        phase = distance % period
-        near = (distance < size[index]) & (-distance < size[:index])
-        near &= (phase < extent[index]) | (period - phase < extent[:index])
-        yield from ((int(earlier), index) for earlier in np.flatnonzero(near))
+def _clusters(footprints: Sequence[Footprint]) -> list[list[Footprint]]:
+    """The sets of two or more views whose ranges of addresses run into each other."""
+    clusters: list[list[Footprint]] = []
+    end = 0
+    for footprint in sorted(footprints, key=lambda each: each.address):
+        if footprint.address >= end:
+            clusters.append([])
+        clusters[-1].append(footprint)
+        end = max(end, footprint.address + _extent(footprint.axes))
+    return [cluster for cluster in clusters if len(cluster) > 1]
+
+
+def _neighbours(cluster: list[Footprint]) -> Iterator[tuple[Footprint, Footprint]]:
+    """The pairs that could meet. Views that are interleaved lie apart modulo some stride, such as that of a page."""
+    periods = {stride for footprint in cluster for stride in footprint.strides if stride} | {_ALL_MEMORY}
+    ring, counts = min((_fold(cluster, period) for period in periods), key=lambda folded: sum(folded[1]))
+    for index, count in enumerate(counts):
+        for later in range(index + 1, index + 1 + count):
+            yield ring[index], ring[later % len(ring)]
+
+
+def _fold(cluster: list[Footprint], period: int) -> tuple[list[Footprint], list[int]]:
+    """The views in a ring, by their addresses modulo the period, and how many of the next ones start within each."""
+    ring = sorted(cluster, key=lambda each: each.address % period)
+    starts = [each.address % period + lap for lap in (0, period) for each in ring]
+    counts = []
+    for index, footprint in enumerate(ring):
+        end = starts[index] + _extent((size, stride % period) for size, stride in footprint.axes)
+        counts.append(bisect_left(starts, end, index + 1, index + len(ring)) - index - 1)
+    return ring, counts
 
 
 def _covered(one: Footprint, other: Footprint) -> Iterator[Alias]:
+    """Which pages of the other view each page of the one covers."""
     unit = gcd(one.strides[0], other.strides[0])
     step, other_step = one.strides[0] // unit, other.strides[0] // unit
     least, most = -(other.shape[0] - 1) * other_step, (one.shape[0] - 1) * step

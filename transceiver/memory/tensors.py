@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from math import prod
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from transceiver.errors import SetupError, items, require_type
-from transceiver.layouts.cache import Component, Group
+from transceiver.layouts.cache import Component, Group, check_names
 from transceiver.layouts.layout import Shard
 from transceiver.memory import sharing
 from transceiver.memory.memory import Memory
-from transceiver.memory.placement import Region, View, check_names
+from transceiver.memory.placement import Region, View
 
 Tensors = Mapping[str, Mapping[str, Iterable[Tensor]]]
 """By group and then by component, a tensor for each of the group's layers on this rank."""
@@ -28,22 +28,22 @@ def register(shard: Shard, tensors: Tensors) -> Memory:
     """Each tensor is a view as [block, token, unit, *shape], or for a state as [slot, unit, *shape]."""
     require_type("shard", shard, Shard, "a Shard")
     require_type("tensors", tensors, Mapping, "a dict like {group: {component: tensors}}")
-    check_names("groups", tensors, [group.name for group in shard.spec.groups])
+    check_names("groups", tensors, {group.name: group for group in shard.spec.groups})
     found = _Found()
     regions = [_region(shard, group, tensors.get(group.name, {}), found) for group in shard.spec.groups]
-    arenas = list(found.arenas.values()) or [zeros([16], torch.uint8)]
-    return Memory(shard, arenas, regions, list(found.owners.values()))
+    arenas = [torch.empty(0, dtype=torch.uint8, device=each.device).set_(each) for _, each in found.storages.values()]
+    return Memory(shard, arenas or [zeros([16], torch.uint8)], regions, list(found.owners.values()))
 
 
 @dataclass
 class _Found:
-    arenas: dict[tuple[int, int], Tensor] = field(default_factory=dict)
-    """A flat tensor over each storage, by its address and size."""
+    storages: dict[tuple[int, int], tuple[int, UntypedStorage]] = field(default_factory=dict)
+    """Each storage with the index of its arena, by the storage's address and size."""
     owners: dict[int, Tensor] = field(default_factory=dict)
     """The caller's own tensors, by identity."""
 
     def watch(self, tensor: Tensor) -> None:
-        """With the tensor that it was cut from. PyTorch does not record that one under `inference_mode`."""
+        """Keep the tensor that this one was cut from, which PyTorch does not record under `inference_mode`."""
         owner = tensor if tensor._base is None else tensor._base
         self.owners[id(owner)] = owner
 
@@ -51,7 +51,9 @@ class _Found:
 def _region(shard: Shard, group: Group, given: Mapping[str, Iterable[Tensor]], found: _Found) -> Region:
     require_type(f"the entry for {group.name}", given, Mapping, "a dict like {component: tensors}")
     check_names(f"{group.name} components", given, [each.name for each in group.components])
-    layers, columns, sizes = len(shard.layers_of(group)), [], set()
+    layers = len(shard.layers_of(group))
+    columns = []
+    sizes = set()
     for component in group.components:
         name = f"{group.name}.{component.name}"
         whole = given.get(component.name, ())
@@ -72,9 +74,10 @@ def _region(shard: Shard, group: Group, given: Mapping[str, Iterable[Tensor]], f
 
 
 def _blocks(name: str, tensor: Tensor, group: Group, component: Component, units: int) -> Tensor:
-    """With a state's slot as a block of one token."""
+    """The checked tensor as [block, token, unit, *shape]. A state's slot becomes a block of one token."""
     require_type(f"a layer of {name}", tensor, Tensor, "a torch.Tensor")
-    lead, inner = ["block", "token"] if group.per_token else ["slot"], [units, *component.shape]
+    lead = ["block", "token"] if group.per_token else ["slot"]
+    inner = [units, *component.shape]
     if list(tensor.shape[len(lead) :]) != inner or not tensor.numel():
         wanted = ", ".join(map(str, [*lead, *inner]))
         raise SetupError(f"a tensor of {name} has the shape {list(tensor.shape)}; view it as [{wanted}]")
@@ -86,11 +89,9 @@ def _blocks(name: str, tensor: Tensor, group: Group, component: Component, units
 
 
 def _view(tensor: Tensor, found: _Found) -> View:
-    storage, size = tensor.untyped_storage(), tensor.element_size()
-    if (key := (storage.data_ptr(), storage.nbytes())) not in found.arenas:
-        found.arenas[key] = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
-    page, token, unit, *inner = (
-        stride * size * (n > 1) for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    arena = list(found.arenas).index(key)
+    storage = tensor.untyped_storage()
+    arena, _ = found.storages.setdefault((storage.data_ptr(), storage.nbytes()), (len(found.storages), storage))
+    size = tensor.element_size()
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    page, token, unit, *inner = (stride * size if length > 1 else 0 for length, stride in axes)
     return View(arena, int(tensor.storage_offset()) * size, page, 0, (unit, token, *inner))
