@@ -66,7 +66,7 @@ class Component:
     def item_bytes(self) -> int:
         return ITEM_BYTES[self.dtype]
 
-    @property
+    @cached_property
     def unit_bytes(self) -> int:
         return prod(self.shape) * self.item_bytes
 
