@@ -23,7 +23,7 @@ def draw(results: Sequence[Result], captions: Mapping[str, str], title: str, pat
         faster = [r.bytes / r.low_seconds / 1e9 - rate for rate, r in zip(rates, shown, strict=True)]
         panel = figure.add_subplot(rows, columns, index + 1)
         colours = [_COLOURS.get(result.method, _BASELINE) for result in shown]
-        bars = panel.barh([result.method for result in shown], rates, xerr=[slower, faster], color=colours)
+        bars = panel.barh([result.label for result in shown], rates, xerr=[slower, faster], color=colours)
         panel.bar_label(bars, [f"{rate:,.1f}" for rate in rates], padding=3, fontsize=9)
         panel.set_title(caption, fontsize=10, loc="left", parse_math=False)
         panel.set_xlabel("GB/s")

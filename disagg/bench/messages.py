@@ -20,7 +20,6 @@ class Card:
 @dataclass(frozen=True)
 class Open:
     leader: str | None
-    variant: int
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,8 @@ class Meet:
 @dataclass(frozen=True)
 class Arm:
     round: int
+    method: str
+    wait: str
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Checked:
     intact: bool
     growth_bytes: int
     buffer_bytes: int
+    transport: str
+    """From the receipt, so only our generation rank 0 has one."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A rank's part in each method but NIXL's: the product's own transceiver, and the plain copy."""
 
 import os
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -8,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from disagg.bench import waits
 from disagg.bench.contents import Contents
-from disagg.bench.messages import Card, Open
+from disagg.bench.messages import Arm, Card, Open
 from disagg.bench.workloads import Workload
 from disagg.engine.roles import Role
-from disagg.pool.pages import BLOCK_SIZE
 from transceiver.copy.cpu import copier as host
 from transceiver.layouts.layout import Shard
 from transceiver.receiving.incoming import Incoming
@@ -22,17 +23,31 @@ from transceiver.settings import Settings
 
 
 @dataclass(frozen=True)
+class Setup:
+    """What a set of processes is started for. Methods that differ only inside the clock share one."""
+
+    mover: str
+    """`nixl` for all of NIXL's methods, and otherwise the method."""
+    block_size: int
+    tcp: bool
+    buffer_bytes: int | None
+    nixl_threads: int = 0
+    """The size of NIXL's pool of threads that post READs. With none, the caller posts them."""
+    nixl_progress_thread: bool = False
+    """Whether the target of a READ runs NIXL's own progress thread."""
+
+
+@dataclass(frozen=True)
 class Task:
     workload: Workload
-    method: str
+    setup: Setup
     role: Role
     shard: Shard
     device: torch.device
-    buffer_bytes: int | None
 
-    def contents(self, block_size: int = BLOCK_SIZE) -> Contents:
+    def contents(self) -> Contents:
         sends = self.role == "context"
-        contents = Contents(self.workload, self.shard, block_size, self.device, 2 * self.shard.rank + sends)
+        contents = Contents(self.workload, self.shard, self.setup.block_size, self.device, 2 * self.shard.rank + sends)
         if sends:
             contents.fill()
         return contents
@@ -42,6 +57,7 @@ class Mover:
     """Only `move` is timed, and only on the generation side."""
 
     buffer_bytes = 0
+    transport = ""
 
     def __init__(self, task: Task) -> None:
         self.task = task
@@ -52,10 +68,11 @@ class Mover:
     def meet(self, senders: Sequence[Card]) -> None:
         pass
 
-    def arm(self, round: int) -> None:
+    def arm(self, message: Arm) -> None:
         raise NotImplementedError
 
-    def move(self) -> None:
+    def move(self) -> float:
+        """Gives the time at which the bytes were known to have arrived."""
         raise NotImplementedError
 
     def intact(self) -> bool:
@@ -67,13 +84,20 @@ class Transceiver(Mover):
         super().__init__(task)
         self._contents = task.contents()
         self._incoming: list[Incoming] = []
+        self._waiter = waits.Block()
+        self._waiters = {"block": self._waiter}
 
     def open(self, message: Open) -> Card:
         kind = Sender if self.task.role == "context" else Receiver
-        method, checksum = self.task.method, self.task.method == "ucx-checksum" or None
-        settings = Settings("direct" if method == "direct" else "ucx", self.task.buffer_bytes, 300, checksum=checksum)
+        settings = Settings(
+            route="direct" if self.task.setup.mover == "direct" else "ucx",
+            buffer_bytes=self.task.setup.buffer_bytes,
+            timeout=300,
+            checksum=True if self.task.setup.mover == "ucx-checksum" else None,
+            changed=lambda: self._waiter.changed(),
+        )
         self._rank: Sender | Receiver = kind(self._contents.pool.memory, settings, message.leader)
-        self.buffer_bytes = self._rank.buffer.data.nbytes if self._rank.buffer else 0
+        self.buffer_bytes = self._rank.counters.buffer_bytes
         return Card(self._rank.address)
 
     def meet(self, senders: Sequence[Card]) -> None:
@@ -81,9 +105,10 @@ class Transceiver(Mover):
         self._sender = senders[0].address
         self._rank.connect(self._sender)
 
-    def arm(self, round: int) -> None:
+    def arm(self, message: Arm) -> None:
         """Leave things as they stand in service when prefill ends: offered, and not yet asked for."""
-        tokens, keys = self.task.workload.tokens, [f"{round}.{n}" for n in range(self.task.workload.requests)]
+        tokens = self.task.workload.tokens
+        keys = [f"{message.round}.{n}" for n in range(self.task.workload.requests)]
         if isinstance(self._rank, Sender):
             for key, tables in zip(keys, self._contents.tables, strict=True):
                 self._rank.offer(key, tokens, tables).seal()
@@ -92,12 +117,20 @@ class Transceiver(Mover):
         self._incoming = [self._rank.expect(self._sender, key, tokens) for key in keys]
         while not all(incoming.offered or incoming.done for incoming in self._incoming):
             os.sched_yield()
+        if message.wait not in self._waiters:
+            self._waiters[message.wait] = waits.start(message.wait, self.task.shard.rank)
+        self._waiter = self._waiters[message.wait]
+        self._waiter.watch(self._incoming)
 
-    def move(self) -> None:
+    def move(self) -> float:
         for incoming, tables in zip(self._incoming, self._contents.tables, strict=True):
             incoming.receive(tables)
+        end = self._waiter.wait(self._incoming)
         for incoming in self._incoming:
-            incoming.wait()
+            if incoming.error:
+                raise incoming.error
+        self.transport = "+".join(sorted({flow.transport for flow in self._incoming[0].receipt.flows}))
+        return end
 
     def intact(self) -> bool:
         return self._contents.intact()
@@ -116,15 +149,16 @@ class PlainCopy(Mover):
             threads = min(len(os.sched_getaffinity(0)), host.THREADS * task.workload.generation.ranks)
             self._parts = [np.array_split(side.numpy(), threads) for side in (self._destination, self._source)]
 
-    def arm(self, round: int) -> None:
+    def arm(self, message: Arm) -> None:
         self._destination.fill_(0xFF)
 
-    def move(self) -> None:
+    def move(self) -> float:
         if self._source.is_cuda:
             self._destination.copy_(self._source)
             torch.cuda.synchronize()
         else:
             list(self._threads.map(np.copyto, *self._parts))
+        return time.monotonic()
 
     def intact(self) -> bool:
         return torch.equal(self._source, self._destination)

@@ -17,7 +17,6 @@ _MOVERS: dict[str, type[Mover]] = {
     "ucx": Transceiver,
     "ucx-checksum": Transceiver,
     "nixl": Nixl,
-    "nixl-large-blocks": Nixl,
 }
 _SPIN_SECONDS = 0.0005
 
@@ -28,7 +27,10 @@ def run(pipe: Pipe, task: Task) -> None:
     gpu = task.device.type == "cuda"
     if gpu:
         torch.cuda.set_device(task.device)
-    mover = _MOVERS[task.method](task)
+    if task.setup.tcp:
+        os.environ["UCX_TLS"] = "tcp,cuda_copy" if gpu else "tcp"
+        os.environ["UCX_NET_DEVICES"] = "lo"
+    mover = _MOVERS[task.setup.mover](task)
     peak: Peak | None = None
     awake = gpu and task.role == "generation"
     while True:
@@ -41,9 +43,9 @@ def run(pipe: Pipe, task: Task) -> None:
             case m.Meet(senders):
                 mover.meet(senders)
                 pipe.send(m.Done())
-            case m.Arm(round):
+            case m.Arm() as message:
                 peak = peak or Peak(gpu)
-                mover.arm(round)
+                mover.arm(message)
                 if gpu:
                     torch.cuda.synchronize()
                 pipe.send(m.Done())
@@ -52,11 +54,11 @@ def run(pipe: Pipe, task: Task) -> None:
                     time.sleep(max(0.0, at - time.monotonic() - _SPIN_SECONDS))
                 while (start := time.monotonic()) < at:
                     os.sched_yield()
-                mover.move()
-                pipe.send(m.Timed(start, time.monotonic()))
+                pipe.send(m.Timed(start, mover.move()))
             case m.Check():
                 growth, peak = peak.growth() if peak else 0, None
-                pipe.send(m.Checked(task.role == "context" or mover.intact(), growth, mover.buffer_bytes))
+                intact = task.role == "context" or mover.intact()
+                pipe.send(m.Checked(intact, growth, mover.buffer_bytes, mover.transport))
 
 
 class Peak:

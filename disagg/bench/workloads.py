@@ -7,8 +7,9 @@ from transceiver.layouts.cache import CacheSpec
 from transceiver.layouts.layout import Layout
 from transceiver.layouts.plan import Volume, plan
 
-METHODS = ("copy", "direct", "ucx", "nixl", "nixl-large-blocks")
+METHODS = ("copy", "direct", "ucx", "nixl", "nixl-large-blocks", "nixl-per-request")
 ON_REQUEST = ("ucx-checksum",)
+WAITS = ("block", "worker", "connector")
 WORKLOADS = {
     "A": ("Qwen3-Next-80B-A3B", "tp=2", "tp=1", 32768),
     "B": ("Nemotron-3-Super", "tp=1", "tp=4", 1024),
@@ -31,6 +32,9 @@ class Workload:
     def nbytes(self) -> int:
         pairs = plan(self.spec, self.context, self.generation)
         return self.requests * sum(sum(Volume(self.spec, pieces)(self.tokens)) for pieces in pairs.values())
+
+    def block_size(self, method: str) -> int:
+        return self.large_block_size() if method in ("nixl-large-blocks", "nixl-per-request") else BLOCK_SIZE
 
     def large_block_size(self) -> int:
         """The fewest tokens, in whole blocks, at which a layer's KV block holds a layer's state on every rank."""

@@ -5,6 +5,8 @@ import os
 import sys
 from collections.abc import Collection
 from dataclasses import asdict
+from enum import StrEnum
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,6 +27,11 @@ from transceiver.layouts.layout import Layout
 app = typer.Typer(help="Measure the transceiver and the pool on this host.")
 
 
+class HeldTransport(StrEnum):
+    auto = "auto"
+    tcp = "tcp"
+
+
 @app.command()
 def transfer(
     workload: Annotated[list[str] | None, Option(metavar="A|B|C|D", help="Repeat it for more. By default all.")] = None,
@@ -34,8 +41,16 @@ def transfer(
     tokens: Annotated[int | None, Option(min=1, help="Replaces its length.")] = None,
     concurrent: Annotated[int, Option(min=1, max=4096, help="Transfers at once.")] = 1,
     method: Annotated[
-        list[str] | None, Option(help="copy, direct, ucx, nixl or nixl-large-blocks, by default all; or ucx-checksum.")
+        list[str] | None,
+        Option(help="copy, direct, ucx, nixl, nixl-large-blocks or nixl-per-request, by default all; or ucx-checksum."),
     ] = None,
+    wait: Annotated[
+        list[str] | None,
+        Option(help="How our receiver waits: block, the default, or as a worker or the connector. Repeat it for more."),
+    ] = None,
+    transport: Annotated[
+        HeldTransport, Option(help="tcp holds UCX and NIXL to loopback TCP, and leaves direct out.")
+    ] = HeldTransport.auto,
     runs: Annotated[int, Option(min=1, help="The most timed runs. A slow method stops at 5 once it has had 3 s.")] = 21,
     device: options.Device = None,
     transfer_buffer_size: options.BufferSize = None,
@@ -47,12 +62,19 @@ def transfer(
 
     preload()
     from disagg.bench import transfer as bench
-    from disagg.bench.workloads import METHODS, ON_REQUEST, WORKLOADS, Workload
+    from disagg.bench.workloads import METHODS, ON_REQUEST, WAITS, WORKLOADS, Workload
 
     chosen = {name: WORKLOADS[name] for name in _among("workload", [n.upper() for n in workload or []], WORKLOADS)}
     if model:
         chosen = (chosen if workload else {}) | {model: (model, "tp=1", "tp=1", 4096)}
-    methods, where = _among("method", method or list(METHODS), METHODS + ON_REQUEST), options.device_name(device)
+    methods = _among("method", method or list(METHODS), METHODS + ON_REQUEST)
+    waits = _among("way to wait", wait or ["block"], WAITS)
+    tcp = transport == "tcp"
+    if tcp and "direct" in methods:
+        methods.remove("direct")
+        if not methods:
+            raise DisaggError("the direct route uses no TCP; choose another --method, or leave out --transport")
+    where = options.device_name(device)
     buffer_bytes = parse_size(transfer_buffer_size) if transfer_buffer_size else None
     if chart and (chart.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(chart.parent, os.W_OK)):
         raise DisaggError(f"cannot draw into {str(chart)!r}; name a .png, .svg or .pdf file in a folder that exists")
@@ -73,9 +95,8 @@ def transfer(
 
     results = []
     for case in cases:
-        for name in methods:
-            print(printable(f"{captions[case.name]}: {name}"), file=sys.stderr, flush=True)
-            results.append(bench.measure(case, name, where, runs, buffer_bytes))
+        starting = partial(_announce, captions[case.name])
+        results += bench.measure(case, methods, where, runs, buffer_bytes, waits, tcp, starting)
     hardware = bench.hardware(where)
     if as_json:
         print(json.dumps({"hardware": hardware, "results": [asdict(result) for result in results]}))
@@ -85,7 +106,7 @@ def transfer(
         rows = [
             (
                 printable(r.workload),
-                r.method,
+                r.label,
                 show_size(r.bytes),
                 f"{r.seconds * 1e3:.2f}",
                 f"{r.low_seconds * 1e3:.2f} to {r.high_seconds * 1e3:.2f}",
@@ -98,6 +119,30 @@ def transfer(
         print_table(headings, rows, 2)
     if drawing:
         drawing.draw(results, captions, hardware, chart)
+
+
+@app.command()
+def small(
+    count: Annotated[int, Option(min=1, help="Timed transfers, one after another.")] = 100_000,
+    as_json: options.Json = False,
+) -> None:
+    """Measure the processor time and the wall time of one small direct transfer, on the CPU."""
+    from disagg.engine.processes import preload
+
+    preload()
+    from disagg.bench.small import measure
+
+    result = measure(count)
+    if as_json:
+        return print(json.dumps(asdict(result)))
+    print(f"The mean of {result.count:,} direct transfers of {show_size(result.bytes)}:")
+    times = {
+        "Processor, sender": result.sender_processor_seconds,
+        "Processor, receiver": result.receiver_processor_seconds,
+        "Processor, both": result.processor_seconds,
+        "Wall": result.wall_seconds,
+    }
+    print_table(("Time", "ms"), [(name, f"{seconds * 1e3:.3f}") for name, seconds in times.items()], 1)
 
 
 @app.command()
@@ -190,6 +235,10 @@ def _off_and_on(
         f"With {feature} on, prefill changes by {on.prefill_seconds / off.prefill_seconds - 1:+.1%}, "
         f"and the wait is {on.wait_seconds / off.wait_seconds:.0%} of what it was."
     )
+
+
+def _announce(caption: str, methods: str) -> None:
+    print(printable(f"{caption}: {methods}"), file=sys.stderr, flush=True)
 
 
 def _among(what: str, given: list[str] | None, known: Collection[str]) -> list[str]:

@@ -44,7 +44,7 @@ from transceiver.receiving.receiver import Receiver
 from transceiver.sending.sender import Sender
 from transceiver.settings import Settings
 
-_SWITCH_SECONDS = 0.0005
+SWITCH_SECONDS = 0.0005
 """How long a thread that has a token to pass on may wait for one that is busy in Python."""
 _COLLECT_AFTER = 20_000
 """New objects between collections. By default a few long prompts start one that walks the whole prefix tree."""
@@ -123,7 +123,7 @@ def _set_up_process(seat: Seat) -> None:
     os.environ.setdefault("NCCL_DEBUG", "WARN")
     # Every rank would repeat fla's advice to take a newer Triton than PyTorch has. Its warnings of real faults stay.
     logging.getLogger("fla.utils.env").addFilter(lambda record: "or newer is recommended" not in record.getMessage())
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    sys.setswitchinterval(SWITCH_SECONDS)
     gc.set_threshold(_COLLECT_AFTER)
     torch.set_num_threads(seat.threads)
     if seat.device.type == "cuda":

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from disagg.bench import pool, transfer
+from disagg.bench import pool, small, transfer
 from disagg.bench.contents import Contents
-from disagg.bench.workloads import METHODS, Workload
+from disagg.bench.workloads import METHODS, WAITS, Workload
 from disagg.geometry.config import load_config
 from disagg.geometry.families import describe
 from disagg.geometry.kinds import Dtypes
@@ -19,7 +19,7 @@ from transceiver.layouts.layout import Layout, Shard
 @pytest.mark.gpu
 def test_a_913_mb_state_crosses_a_64_mib_buffer_and_neither_process_grows_past_the_cap(device):
     cap, spec = 64 << 20, describe(load_config("Nemotron-H-56B"), Dtypes())
-    result = transfer.measure(Workload("56B", spec, Layout(), Layout(), 1), "ucx", device.type, 1, cap)
+    (result,) = transfer.measure(Workload("56B", spec, Layout(), Layout(), 1), ["ucx"], device.type, 1, cap)
     assert result.bytes == 912_605_184 + 40_960
     assert result.buffer_bytes == cap and result.growth_bytes < cap // 8
 
@@ -27,8 +27,21 @@ def test_a_913_mb_state_crosses_a_64_mib_buffer_and_neither_process_grows_past_t
 @pytest.mark.gpu
 def test_32_transfers_at_once_between_processes(device, route):
     workload = Workload("many", hybrid("MAD", heads=6, groups=3), Layout(2), Layout(3), 37, requests=32)
-    result = transfer.measure(workload, route, device.type, 2, 1 << 16)
-    assert result.runs == 2 and result.buffer_bytes <= 1 << 16
+    results = transfer.measure(workload, [route], device.type, 2, 1 << 16, WAITS)
+    assert [result.wait for result in results] == list(WAITS)
+    assert all(result.runs == 2 and result.buffer_bytes <= 1 << 16 for result in results)
+
+
+def test_small_transfers_are_timed_in_both_processes():
+    result = small.measure(20)
+    assert 0 < result.sender_processor_seconds < result.processor_seconds and result.bytes == 16 << 10
+
+
+@pytest.mark.long
+def test_both_ucx_and_nixl_are_held_to_tcp():
+    (output,) = lines("bench", "transfer", "--workload", "D", "--transport", "tcp", "--concurrent", 2, "--runs", 2)
+    transports = {result["method"]: result["transport"] for result in output["results"]}
+    assert transports == {"copy": ""} | dict.fromkeys(METHODS[2:], "tcp")
 
 
 @pytest.mark.parametrize("kind", [0, 1])

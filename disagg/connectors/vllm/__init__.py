@@ -2,7 +2,7 @@
 
 In vLLM's scheduler, `offers` and `loads` give `orders`. In each of its ranks, `rank` carries them out on the memory
 that `layers` describes, `memory` views and `proof` checks. Its offers are `departures` and its loads are
-`arrivals`, and `notices` tell the scheduler how an arrival stands.
+`arrivals`, and `connectors.notices` tell the scheduler how an arrival stands.
 """
 
 import vllm

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+from disagg.connectors.notices import Notice, Outbox, Stage
 from disagg.connectors.vllm.memory import Cache
-from disagg.connectors.vllm.notices import Notice, Outbox, Stage
 from disagg.connectors.vllm.orders import Expect, Load, News, Orders
 from transceiver import Incoming, Incompatible, Receiver, TransceiverError
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata, KVConnectorWorkerMetadata
 
-from disagg.connectors.vllm.notices import Notice
+from disagg.connectors.notices import Notice
 from disagg.connectors.vllm.tickets import Ticket
 
 BlockIds = list[list[int]]
