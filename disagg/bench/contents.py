@@ -9,8 +9,7 @@ from torch import Tensor
 from disagg.bench.workloads import Workload
 from disagg.pool.pages import Paging
 from disagg.pool.pool import Pages, Pool
-from transceiver.layouts.cache import Component, Group
-from transceiver.layouts.layout import Shard
+from transceiver import Component, Group, Shard
 
 _WHOLE = np.zeros(1, np.int32)
 """One state, whose table is the whole of the pages given."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from disagg.engine.messages import Crashed
-from transceiver.control.codec import Codec
+from transceiver import Codec
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,8 @@ from disagg.bench.contents import Contents
 from disagg.bench.messages import Arm, Card, Open
 from disagg.bench.workloads import Workload
 from disagg.engine.roles import Role
+from transceiver import Incoming, Receiver, Sender, Settings, Shard
 from transceiver.copy.cpu import copier as host
-from transceiver.layouts.layout import Shard
-from transceiver.receiving.incoming import Incoming
-from transceiver.receiving.receiver import Receiver
-from transceiver.sending.sender import Sender
-from transceiver.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,7 @@ from disagg.bench.messages import Arm, Card, Open
 from disagg.bench.movers import Mover, Setup, Task
 from disagg.errors import DisaggError
 from disagg.pool.pages import Paging
-from transceiver.layouts.layout import Shard
-from transceiver.layouts.plan import plan
+from transceiver import Shard, plan
 from transceiver.memory.placement import Placement
 
 # The user's own values win.

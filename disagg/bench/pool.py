@@ -14,8 +14,7 @@ from disagg.pool.pages import BLOCK_SIZE
 from disagg.pool.tier import Tier
 from disagg.pool.tree import Item
 from disagg.sizes import show_size
-from transceiver.layouts.cache import CacheSpec
-from transceiver.layouts.layout import Layout, Shard
+from transceiver import CacheSpec, Layout, Shard
 
 GEOMETRIES = ("Nemotron-3-Nano", "Nemotron-3-Super", "Qwen3-Next-80B-A3B")
 _SHARES = [share / 20 for share in range(1, 20)]

@@ -16,7 +16,7 @@ from disagg.engine.pair import Pair
 from disagg.geometry.builtin import GEOMETRIES
 from disagg.models import seeded
 from disagg.models.source import open_model
-from transceiver.layouts.layout import Layout
+from transceiver import Layout
 
 GEOMETRY = "Qwen3-Next-80B-A3B"
 # The real model's cache behind far fewer weights. Its prefill is shorter, which leaves less to hide behind.

@@ -12,8 +12,7 @@ from disagg.engine.messages import Crashed
 from disagg.engine.processes import Children, Pipe
 from disagg.errors import DisaggError
 from disagg.pool.pages import BLOCK_SIZE
-from transceiver import CacheSpec, Component, Group, Layout, Receiver, Sender, Settings, Shard
-from transceiver.control.codec import Codec
+from transceiver import CacheSpec, Codec, Component, Group, Layout, Receiver, Sender, Settings, Shard
 
 _COMPONENTS = tuple(Component(name, "bfloat16", units=2, shape=(64,)) for name in "kv")
 _SPEC = CacheSpec(2, (Group("attention", (0, 1), heads=2, per_token=True, components=_COMPONENTS),))

@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 
 from disagg.pool.pages import BLOCK_SIZE
-from transceiver.layouts.cache import CacheSpec
-from transceiver.layouts.layout import Layout
-from transceiver.layouts.plan import Volume, plan
+from transceiver import CacheSpec, Layout, Volume, plan
 
 METHODS = ("copy", "direct", "ucx", "nixl", "nixl-large-blocks", "nixl-per-request")
 ON_REQUEST = ("ucx-checksum",)

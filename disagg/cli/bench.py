@@ -22,7 +22,7 @@ from disagg.geometry.config import load_config
 from disagg.geometry.families import describe
 from disagg.geometry.kinds import Dtypes
 from disagg.sizes import parse_size, show_size
-from transceiver.layouts.layout import Layout
+from transceiver import Layout
 
 app = typer.Typer(help="Measure the transceiver and the pool on this host.")
 

@@ -15,7 +15,7 @@ from disagg.cli.groups import with_groups
 from disagg.cli.output import print_table
 from disagg.cli.serve import start
 from disagg.errors import DisaggError
-from transceiver.layouts.layout import Layout
+from transceiver import Layout
 
 if TYPE_CHECKING:
     from disagg.bench.serving.load import Load

@@ -9,8 +9,7 @@ from typer import Option
 from disagg.engine.roles import ROLES
 from disagg.errors import DisaggError
 from disagg.sizes import parse_rate, parse_size, show_rate, show_size
-from transceiver.layouts.cache import CacheSpec
-from transceiver.layouts.layout import Layout
+from transceiver import CacheSpec, Layout
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from disagg.cli.output import loading, print_table
 from disagg.cli.plan import rank_name
 from disagg.errors import DisaggError
 from disagg.sizes import show_size
-from transceiver.layouts.layout import Layout
+from transceiver import Layout
 
 PROMPT_TOKENS, NEW_TOKENS, TOLERANCE = 1000, 12, 1e-3
 # Few weights, but heads of a real model's size, so that the cache is worth moving.

@@ -13,7 +13,7 @@ from disagg.cli.output import printable
 from disagg.errors import DisaggError
 from disagg.service.credentials import read_secrets, require_secret
 from disagg.sizes import show_rate, show_size
-from transceiver.control.address import Address, resolve
+from transceiver import Address
 
 
 def doctor(
@@ -32,7 +32,7 @@ def doctor(
         raise DisaggError("timing a link needs both ends; give --from and --to")
     ends, secrets = (Address.parse(source), Address.parse(destination)), read_secrets(secret_file)
     for end in ends:
-        require_secret(secrets, resolve(end.host), "reaching")
+        require_secret(secrets, end.resolved().host, "reaching")
 
     from disagg.doctor.link import measure
 

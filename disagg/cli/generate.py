@@ -17,7 +17,7 @@ from disagg.cli.groups import with_groups
 from disagg.cli.output import loading, printable
 from disagg.errors import DisaggError
 from disagg.sizes import show_size
-from transceiver.layouts.layout import Layout
+from transceiver import Layout
 
 if TYPE_CHECKING:
     from disagg.engine.pair import Answer

@@ -10,8 +10,7 @@ from disagg.cli import bench, bench_serve, demo, doctor, generate, plan, secret,
 from disagg.cli.output import printable
 from disagg.cli.settings import Configurable
 from disagg.errors import DisaggError
-from transceiver import __version__
-from transceiver.errors import TransceiverError
+from transceiver import TransceiverError, __version__
 
 _EXTRAS = {
     "engine": (

@@ -8,7 +8,7 @@ from typer import Option
 
 from disagg.errors import DisaggError
 from disagg.geometry.dtypes import SHORT_NAMES
-from transceiver.layouts.cache import DTYPES, ITEM_BYTES
+from transceiver import CONVERTIBLE_DTYPES, ITEM_BYTES
 
 
 class DeviceName(StrEnum):
@@ -61,7 +61,7 @@ def dtype_name(text: str, narrowest: int = 1) -> str:
     """`narrowest` is the fewest bytes that an element may have."""
     name, known = (
         SHORT_NAMES.get(text.lower(), text.lower()),
-        [name for name in DTYPES if ITEM_BYTES[name] >= narrowest],
+        [name for name in CONVERTIBLE_DTYPES if ITEM_BYTES[name] >= narrowest],
     )
     if name not in known:
         raise DisaggError(f"the dtype {text[:40]!r} is not supported here; use one of {', '.join(known)}")

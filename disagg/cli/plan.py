@@ -13,9 +13,8 @@ from disagg.geometry.config import load_config
 from disagg.geometry.dtypes import cache_dtypes
 from disagg.geometry.families import describe
 from disagg.sizes import show_size
-from transceiver.layouts import plan as planner
-from transceiver.layouts.cache import ITEM_BYTES
-from transceiver.layouts.layout import Layout
+from transceiver import ITEM_BYTES, Layout, Volume
+from transceiver import plan as plan_pieces
 
 
 @with_groups
@@ -39,8 +38,8 @@ def plan(
     config = load_config(model)
     dtypes = cache_dtypes(config, *given)
     spec = describe(config, dtypes, drafts=mtp)
-    pairs = planner.plan(spec, source, destination)
-    transfers = [(*pair, *planner.Volume(spec, pieces)(tokens)) for pair, pieces in pairs.items()]
+    pairs = plan_pieces(spec, source, destination)
+    transfers = [(*pair, *Volume(spec, pieces)(tokens)) for pair, pieces in pairs.items()]
     moved, item_bytes = sum(kv + state for *_, kv, state in transfers), ITEM_BYTES[dtypes.conv]
     forecast = capacity.forecast(model, spec, (source, destination), tokens, moved, item_bytes)
     if as_json:

@@ -18,8 +18,7 @@ from disagg.errors import DisaggError
 from disagg.service import log
 from disagg.service.credentials import read_lines, read_secrets, require_secret
 from disagg.sizes import parse_ports, parse_size
-from transceiver.control.address import Address, is_ip, is_loopback, is_wildcard, resolve
-from transceiver.layouts.layout import Layout
+from transceiver import Address, Layout
 
 if TYPE_CHECKING:
     from disagg.engine.launch import Launch
@@ -52,14 +51,14 @@ class HttpFlags:
 
     @property
     def address(self) -> Address:
-        return Address(resolve(self.host.strip("[]")), self.port)
+        return Address(self.host.strip("[]"), self.port).resolved()
 
     def api_keys(self) -> list[str]:
         path = self.api_key_file
         keys = read_lines(path, "API key") if path else os.environ.get("DISAGG_API_KEY", "").split()
         if keys and self.no_api_key:
             raise DisaggError("there is an API key, and --no-api-key too; give one of them")
-        if not keys and not self.no_api_key and not is_loopback(self.address.host):
+        if not keys and not self.no_api_key and not self.address.is_loopback:
             raise DisaggError(
                 f"serving on {self.host} needs an API key; give --api-key-file or DISAGG_API_KEY, "
                 "or --no-api-key to serve anyone"
@@ -123,7 +122,7 @@ def worker(
 ) -> None:
     """Run one worker, which serves gRPC. Under torchrun its ranks may span hosts."""
     parsed, address, secrets = Layout.parse(layout), Address.parse(listen), read_secrets(secret_file)
-    host, advertised = resolve(address.host), _advertised(advertise, address.port) if advertise else None
+    host, advertised = address.resolved().host, _advertised(advertise, address.port) if advertise else None
     require_secret(secrets, host)
     require_secret(secrets, advertised or host, "advertising")
     opened, settings = engine.open(
@@ -164,7 +163,7 @@ def router(
     secrets = read_secrets(secret_file)
     if engine == "disagg":
         require_secret(secrets, http.address.host)
-        for name in (name for each in names.values() for name in each if is_ip(name.host)):
+        for name in (name for each in names.values() for name in each if name.is_ip):
             require_secret(secrets, name.host, "reaching")
     if worker_key_file and engine != "vllm":
         raise DisaggError("--worker-key-file is for vLLM servers; give --engine vllm too")
@@ -212,9 +211,9 @@ def _names(given: list[str] | None) -> list[Address]:
 
 def _advertised(text: str, port: int) -> str:
     text = text.strip()
-    bare = f"[{text}]" if ":" in text and is_ip(text) else text
+    bare = f"[{text}]" if ":" in text and Address(text).is_ip else text
     address = Address.parse(bare if re.search(r":[0-9]+$", bare) else f"{bare}:{port}")
-    if is_wildcard(address.host) or address.port != port:
+    if address.is_wildcard or address.port != port:
         raise DisaggError(
             f"cannot advertise {text[:80]!r}; give one host, at which peers reach this worker's own ports"
         )

@@ -13,10 +13,7 @@ import torch
 
 from disagg.doctor.finding import Finding
 from disagg.sizes import show_size
-from transceiver.errors import SetupError
-from transceiver.links import network
-from transceiver.links.ucx import worker as ucx
-from transceiver.memory.buffer import DEFAULT_BYTES
+from transceiver import DEFAULT_BUFFER_BYTES, Network
 
 _SHARED_BYTES = {False: 32 << 20, True: 1 << 30}
 """With one GPU or none, and with several. Pools and buffers do not count against /dev/shm, but UCX and NCCL do."""
@@ -29,9 +26,7 @@ class Host:
     compiler: bool
     unconnected: Sequence[tuple[int, int]]
     """Pairs of GPUs with no peer access."""
-    transports: Sequence[tuple[str, str]]
-    ucx_error: str
-    rdma_ports: Sequence[str]
+    network: Network
     shared_bytes: int
     locked_bytes: int | None
     """None is no limit."""
@@ -39,19 +34,13 @@ class Host:
     @classmethod
     def look(cls) -> "Host":
         cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-        locked, error = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0], ""
-        try:
-            transports = ucx.resources()
-        except SetupError as failure:
-            transports, error = [], str(failure)
+        locked = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
         return cls(
             gpus=[f"{card.name} ({show_size(card.total_memory)})" for card in cards],
             driver=Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != "",
             compiler=any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))),
             unconnected=[p for p in combinations(range(len(cards)), 2) if not torch.cuda.can_device_access_peer(*p)],
-            transports=transports,
-            ucx_error=error,
-            rdma_ports=network.rdma_ports(),
+            network=Network.look(),
             shared_bytes=shutil.disk_usage("/dev/shm").free if os.access("/dev/shm", os.W_OK) else 0,
             locked_bytes=None if locked == resource.RLIM_INFINITY else locked,
         )
@@ -75,24 +64,25 @@ class Host:
 
     def _ucx(self) -> Finding:
         devices = defaultdict(list)
-        for transport, device in self.transports:
+        for transport, device in self.network.devices:
             devices[transport].append(device)
         detail = ", ".join(f"{name} ({' '.join(each)})" for name, each in devices.items())
-        if self.ucx_error:
-            return Finding("UCX", self.ucx_error, "fault", "unset UCX_TLS and UCX_NET_DEVICES, or correct them")
+        if self.network.error:
+            return Finding("UCX", self.network.error, "fault", "unset UCX_TLS and UCX_NET_DEVICES, or correct them")
         if self.gpus and "cuda_copy" not in devices:
             return Finding("UCX", f"no CUDA transport among {detail}", "fault", "add cuda_copy,cuda_ipc to UCX_TLS")
         return Finding("UCX", detail)
 
     def _between_hosts(self) -> Finding:
-        kinds = network.transports((name for name, _ in self.transports), "cpu")
+        kinds = self.network.transports
+        ports = ", ".join(self.network.rdma_ports)
         if "rdma" in kinds:
-            return Finding("between hosts", f"RDMA, on {', '.join(self.rdma_ports)}")
-        if self.rdma_ports:
-            detail = f"UCX does not use the RDMA ports {', '.join(self.rdma_ports)}, so caches would go over TCP"
-            return Finding("between hosts", detail, "warning", network.REMEDIES["rdma"])
+            return Finding("between hosts", f"RDMA, on {ports}")
+        if ports:
+            detail = f"UCX does not use the RDMA ports {ports}, so caches would go over TCP"
+            return Finding("between hosts", detail, "warning", Network.remedy("rdma"))
         if "tcp" not in kinds:
-            return Finding("between hosts", "UCX has neither RDMA nor TCP", "warning", network.REMEDIES["tcp"])
+            return Finding("between hosts", "UCX has neither RDMA nor TCP", "warning", Network.remedy("tcp"))
         remedy = "pair workers on one host, or give the host (and the container) an RDMA device"
         return Finding("between hosts", "there is no RDMA device, so caches go over TCP", "warning", remedy)
 
@@ -107,7 +97,9 @@ class Host:
         if self.locked_bytes is None:
             return Finding("locked memory", "no limit")
         detail = f"at most {show_size(self.locked_bytes)}"
-        if not self.rdma_ports or self.locked_bytes >= 2 * max(DEFAULT_BYTES.values()):
-            return Finding("locked memory", detail if self.rdma_ports else f"{detail}, which matters only to RDMA")
+        if not self.network.rdma_ports:
+            return Finding("locked memory", f"{detail}, which matters only to RDMA")
+        if self.locked_bytes >= 2 * max(DEFAULT_BUFFER_BYTES.values()):
+            return Finding("locked memory", detail)
         remedy = "run `ulimit -l unlimited`; in compose set ulimits.memlock to -1, in Kubernetes the runtime's limit"
         return Finding("locked memory", f"{detail}, and RDMA pins the transfer buffer", "warning", remedy)

@@ -14,8 +14,7 @@ from disagg.service.router.attempt import Attempt
 from disagg.service.router.pairs import mismatch
 from disagg.service.router.peer import POLL_SECONDS, Peer
 from disagg.service.rpc import worker_pb2 as pb
-from transceiver.control.address import Address, resolve
-from transceiver.control.secret import Secret
+from transceiver import Address, Secret
 
 _TOKENS, _RUNS, _ENOUGH_SECONDS = 2048, 3, 10
 
@@ -52,7 +51,7 @@ async def measure(source: Address, destination: Address, secrets: Sequence[Secre
 
 
 async def _reach(role: Role, address: Address, secrets: Sequence[Secret], stack: AsyncExitStack) -> Peer:
-    peer = Peer(role, address._replace(host=resolve(address.host)), "")
+    peer = Peer(role, address.resolved(), "")
     stack.push_async_callback(peer.close)
     await peer.refresh(secrets)
     if peer.problem:

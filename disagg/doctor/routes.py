@@ -16,12 +16,7 @@ from disagg.geometry.families import describe
 from disagg.geometry.kinds import Dtypes
 from disagg.pool.pages import Paging
 from disagg.pool.pool import Pool
-from transceiver.control.codec import Codec
-from transceiver.layouts.layout import Layout, Shard
-from transceiver.links import network
-from transceiver.receiving.receiver import Receiver
-from transceiver.sending.sender import Sender
-from transceiver.settings import Route, Settings
+from transceiver import Codec, Layout, Network, Receiver, Route, Sender, Settings, Shard
 
 _TOKENS, _RUNS, _PATIENCE_SECONDS = 256, 3, 60
 _REMEDIES = {
@@ -52,7 +47,7 @@ def findings(device: torch.device) -> Iterator[Finding]:
             continue
         detail = f"between two processes here it uses {moved.transport}, at {moved.bytes_per_second / 1e9:.2f} GB/s"
         best = "cuda_ipc" if device.type == "cuda" else "shm"
-        slow = Finding(check, detail, "warning", network.REMEDIES[best])
+        slow = Finding(check, detail, "warning", Network.remedy(best))
         yield Finding(check, detail) if moved.transport == best else slow
 
 

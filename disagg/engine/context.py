@@ -6,7 +6,7 @@ from disagg.engine import messages as m
 from disagg.engine.options import Options
 from disagg.engine.scheduler import ABORTED, Emit, Scheduler
 from disagg.engine.sizing import Sizing
-from transceiver.sending.outgoing import Outgoing
+from transceiver import Outgoing
 
 
 class ContextScheduler(Scheduler):

@@ -10,11 +10,7 @@ from disagg.engine import messages as m
 from disagg.engine.runner import Outcome, Runner
 from disagg.pool.index import Row, Save
 from disagg.pool.store import Store
-from transceiver.memory.placement import Tables
-from transceiver.receiving.incoming import Incoming
-from transceiver.receiving.receiver import Receiver
-from transceiver.sending.outgoing import Outgoing
-from transceiver.sending.sender import Sender
+from transceiver import Incoming, Outgoing, Receiver, Sender, Tables
 
 T = TypeVar("T", Outgoing, Incoming)
 

@@ -11,9 +11,7 @@ from disagg.errors import DisaggError
 from disagg.geometry import hub
 from disagg.geometry.builtin import PARAMETERS
 from disagg.geometry.config import read_json
-from transceiver.layouts.cache import CacheSpec
-from transceiver.layouts.layout import Layout
-from transceiver.memory.buffer import DEFAULT_BYTES
+from transceiver import DEFAULT_BUFFER_BYTES, CacheSpec, Layout
 
 RUNTIME_BYTES = 1 << 30
 """Assumed for a rank's CUDA context and libraries."""
@@ -43,7 +41,7 @@ def side(spec: CacheSpec, layout: Layout, role: Role, pool_bytes: int, tokens: i
 def buffer_bytes(link_rate: float) -> int:
     """Enough to keep the link busy while a rank's thread is away, within the defaults for the CPU and a GPU."""
     wanted = 1 << math.ceil(math.log2(link_rate * BUFFERED_SECONDS + 1))
-    return min(max(wanted, DEFAULT_BYTES["cpu"]), DEFAULT_BYTES["cuda"])
+    return min(max(wanted, DEFAULT_BUFFER_BYTES["cpu"]), DEFAULT_BUFFER_BYTES["cuda"])
 
 
 def weight_bytes(model: str, item_bytes: int) -> int | None:

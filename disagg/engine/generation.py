@@ -10,7 +10,7 @@ from disagg.engine.options import Options
 from disagg.engine.scheduler import ABORTED, Emit, Scheduler, drain
 from disagg.engine.sizing import Sizing
 from disagg.errors import NotANumber
-from transceiver.receiving.incoming import Incoming
+from transceiver import Incoming
 
 _NOT_A_NUMBER = NotANumber("the model's output is not a number; if it overflowed, use --dtype bf16 or fp32")
 

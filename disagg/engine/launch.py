@@ -20,7 +20,7 @@ from disagg.engine.team import Team
 from disagg.errors import DisaggError
 from disagg.models.decoder import Model
 from disagg.sizes import show_size
-from transceiver.layouts.layout import Layout, Shard
+from transceiver import Layout, Shard
 
 
 def rank_name(role: Role, number: int = 0) -> str:

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from disagg.engine.messages import CODEC
 from disagg.engine.processes import Pipe
 from disagg.models.parallel import TIMEOUT, Parallel
-from transceiver.control.address import Address
+from transceiver import Address
 
 _KEY_BYTES, _GREETING_SECONDS = 32, 10
 _GREETING = struct.Struct(f"!{_KEY_BYTES}sI")

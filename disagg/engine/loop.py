@@ -18,7 +18,7 @@ from disagg.engine.runner import Outcome
 from disagg.engine.scheduler import Scheduler
 from disagg.engine.watchdog import Watchdog
 from disagg.errors import DisaggError
-from transceiver.layouts.layout import Shard
+from transceiver import Shard
 
 
 class Loop:

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from disagg.engine.sampling import GREEDY, Sampling
 from disagg.pool.orders import Order
-from transceiver.control.codec import Codec
-from transceiver.control.messages import Flow
+from transceiver import Codec, Flow
 
 VERSION = 1
 

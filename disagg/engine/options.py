@@ -3,10 +3,7 @@
 from dataclasses import dataclass
 
 from disagg.pool.pages import BLOCK_SIZE
-from transceiver.control.secret import Secret
-from transceiver.layouts.layout import Shard
-from transceiver.memory.buffer import DEFAULT_BYTES, MIN_BYTES
-from transceiver.settings import Route
+from transceiver import DEFAULT_BUFFER_BYTES, MIN_BUFFER_BYTES, Route, Secret, Shard
 
 POOL_SHARE = {"cpu": 0.25, "cuda": 0.7}
 """Of the memory that is free after the weights and a warm-up. The rest is for activations and transfer buffers."""
@@ -56,5 +53,5 @@ class Options:
 
     def buffer_cap(self, shard: Shard) -> int:
         if self.buffer_tokens:
-            return max(MIN_BYTES, shard.request_bytes(self.buffer_tokens))
-        return DEFAULT_BYTES[self.device] if self.buffer_bytes is None else self.buffer_bytes
+            return max(MIN_BUFFER_BYTES, shard.request_bytes(self.buffer_tokens))
+        return DEFAULT_BUFFER_BYTES[self.device] if self.buffer_bytes is None else self.buffer_bytes

@@ -10,7 +10,7 @@ from disagg.engine.options import Options
 from disagg.engine.sampling import GREEDY, Sampling
 from disagg.errors import DisaggError
 from disagg.models.decoder import Model
-from transceiver.layouts.layout import Layout
+from transceiver import Layout
 
 _LEADERS = {"context": rank_name("context"), "generation": rank_name("generation")}
 

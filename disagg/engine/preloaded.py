@@ -6,12 +6,9 @@ import gc
 gc.disable()
 try:
     import disagg.engine.rank  # noqa: F401
-    from transceiver.links.ucx import worker as ucx
-    from transceiver.memory import claims, placement
+    from transceiver import preload
 
-    claims.load()
-    placement.load()
-    ucx.load()
+    preload()
 finally:
     gc.freeze()
     gc.enable()

@@ -17,8 +17,7 @@ from typing import Any, NoReturn, Self
 
 from disagg.engine.messages import CODEC, Crashed
 from disagg.errors import DisaggError
-from transceiver.control.codec import Codec
-from transceiver.errors import TransceiverError
+from transceiver import Codec, TransceiverError
 
 _LENGTH = struct.Struct("!I")
 _READ_BYTES = 1 << 16

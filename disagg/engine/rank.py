@@ -37,12 +37,7 @@ from disagg.pool.pages import Paging
 from disagg.pool.pool import Pool
 from disagg.pool.store import Store
 from disagg.sizes import show_size
-from transceiver.control.address import Address
-from transceiver.layouts.layout import Shard
-from transceiver.links.network import interface
-from transceiver.receiving.receiver import Receiver
-from transceiver.sending.sender import Sender
-from transceiver.settings import Settings
+from transceiver import Address, Receiver, Sender, Settings, Shard, interface_of
 
 SWITCH_SECONDS = 0.0005
 """How long a thread that has a token to pass on may wait for one that is busy in Python."""
@@ -107,7 +102,8 @@ def run(pipe: Pipe, model: Model, options: Options, seat: Seat) -> None:
         scratch = [states[row :: options.max_batch_size] for row in range(options.max_batch_size)]
         executor = GenerationExecutor(runner, store, transceiver, scratch, partial(pipe.send, m.Connected()))
         scheduler = GenerationScheduler(sizing, options, pipe.send, executor.transfers)
-    front = parallel.broadcast(Address(transceiver.control.host, options.port).endpoint.encode()).decode()
+    own_front = Address(Address.parse(transceiver.local_address).host, options.port)
+    front = parallel.broadcast(own_front.endpoint.encode()).decode()
     pipe.send(m.Listening(transceiver.address, pool_bytes, front))
     inspect = partial(_inspect, sizing, transceiver)
     threading.Thread(target=_listen, args=(pipe, loop.tell, inspect), name="commands", daemon=True).start()
@@ -119,7 +115,7 @@ def run(pipe: Pipe, model: Model, options: Options, seat: Seat) -> None:
 
 def _set_up_process(seat: Seat) -> None:
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(name, interface(seat.host))
+        os.environ.setdefault(name, interface_of(seat.host))
     os.environ.setdefault("NCCL_DEBUG", "WARN")
     # Every rank would repeat fla's advice to take a newer Triton than PyTorch has. Its warnings of real faults stay.
     logging.getLogger("fla.utils.env").addFilter(lambda record: "or newer is recommended" not in record.getMessage())
@@ -171,9 +167,9 @@ def _listen(pipe: Pipe, tell: Callable[[m.Command], None], inspect: Callable[[],
 
 
 def _inspect(sizing: Sizing, transceiver: Sender | Receiver) -> m.Inspected:
-    buffer = transceiver.buffer
-    buffered = (buffer.data.nbytes, buffer.used_bytes, buffer.peak_bytes) if buffer else (0, 0, 0)
-    return m.Inspected(sizing.live_bytes, sizing.cached_bytes, *buffered, transceiver.control.rejected)
+    counters = transceiver.counters
+    buffered = (counters.buffer_bytes, counters.buffer_used_bytes, counters.buffer_peak_bytes)
+    return m.Inspected(sizing.live_bytes, sizing.cached_bytes, *buffered, counters.rejected_messages)
 
 
 def _settings(model: Model, options: Options, shard: Shard, pipe: Pipe, changed: Callable[[], None]) -> Settings:
@@ -199,5 +195,5 @@ def _transceiver(seat: Seat, parallel: Parallel, pool: Pool, settings: Settings)
     if seat.shard.rank:
         return kind(pool.memory, settings, str(Address.parse(parallel.broadcast(b"").decode()).via(seat.first_host)))
     leader = kind(pool.memory, settings)
-    parallel.broadcast(str(leader.control.address).encode())
+    parallel.broadcast(leader.local_address.encode())
     return leader

@@ -19,7 +19,7 @@ from disagg.engine.sizing import Sizing
 from disagg.errors import DisaggError, cause_of
 from disagg.pool.allocator import Allocator, Holding
 from disagg.pool.orders import Order
-from transceiver.errors import Cancelled
+from transceiver import Cancelled
 
 Emit = Callable[..., None]
 """Sends any number of events."""

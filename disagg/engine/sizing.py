@@ -8,8 +8,7 @@ from disagg.errors import DisaggError
 from disagg.pool.allocator import Allocator, Policy
 from disagg.pool.capacity import Capacity, Counts
 from disagg.sizes import show_size
-from transceiver.layouts.cache import CacheSpec
-from transceiver.layouts.layout import Layout
+from transceiver import CacheSpec, Layout
 
 
 class Sizing:

@@ -5,8 +5,7 @@ import socket
 from dataclasses import dataclass
 
 from disagg.errors import DisaggError
-from transceiver.control.address import is_loopback, is_wildcard, resolve
-from transceiver.layouts.layout import Layout
+from transceiver import Address, Layout
 
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
@@ -25,7 +24,7 @@ class Team:
         if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["WORLD_SIZE"] == "1":
             return cls()
         index, size, local_index, local_size = (int(os.environ[name]) for name in _VARIABLES)
-        return cls(index, size, local_index, local_size, resolve(os.environ["MASTER_ADDR"]))
+        return cls(index, size, local_index, local_size, Address(os.environ["MASTER_ADDR"]).resolved().host)
 
     def ranks(self, layout: Layout) -> range:
         """Those that this process starts."""
@@ -39,11 +38,11 @@ class Team:
 
     def address(self, listen: str) -> str:
         """The address at which the team's other hosts reach this one."""
-        if self.local_size == self.size or is_loopback(self.first_host):
+        if self.local_size == self.size or Address(self.first_host).is_loopback:
             return "127.0.0.1"
-        if is_loopback(listen):
+        if Address(listen).is_loopback:
             raise DisaggError("this worker spans hosts but listens on loopback; give --listen this host's address")
-        if not is_wildcard(listen):
+        if not Address(listen).is_wildcard:
             return listen
         with socket.socket(socket.AF_INET6 if ":" in self.first_host else socket.AF_INET, socket.SOCK_DGRAM) as probe:
             probe.connect((self.first_host, 9))  # This only looks the route up.

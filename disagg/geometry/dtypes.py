@@ -5,7 +5,7 @@ from typing import Any
 from disagg.errors import DisaggError
 from disagg.geometry.config import QUANTISATION_FILE, QUANTISATION_KEYS, Config, read_json
 from disagg.geometry.kinds import Dtypes
-from transceiver.layouts.cache import DTYPES
+from transceiver import CONVERTIBLE_DTYPES
 
 SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8_e5m2": "float8_e5m2"}
 SHORT_NAMES |= {"float": "float32", "half": "float16"}
@@ -56,6 +56,7 @@ def _entry(settings: Any, key: str) -> Any:
 
 def _known(value: Any, declaration: str, flag: str) -> str:
     name = str(value).lower().removeprefix("torch.")
-    if (name := SHORT_NAMES.get(name, name)) not in DTYPES:
-        raise DisaggError(f"{declaration}, which is not supported; give {flag} with one of {', '.join(DTYPES)}")
+    if (name := SHORT_NAMES.get(name, name)) not in CONVERTIBLE_DTYPES:
+        known = ", ".join(CONVERTIBLE_DTYPES)
+        raise DisaggError(f"{declaration}, which is not supported; give {flag} with one of {known}")
     return name

@@ -8,7 +8,7 @@ from disagg.errors import DisaggError
 from disagg.geometry import kinds
 from disagg.geometry.config import MAX_LAYERS, MAX_SIZE, Config
 from disagg.geometry.kinds import Dtypes
-from transceiver.layouts.cache import CacheSpec, Group
+from transceiver import CacheSpec, Group
 
 _MIXERS = {
     "full_attention": "attention",

@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import gcd
 from typing import NamedTuple
 
-from transceiver.layouts.cache import Component, Group
+from transceiver import Component, Group
 
 BUNDLE = 32
 """Where a layer is sharded by channel, this many count as one head, so that copies have long runs."""

@@ -14,8 +14,7 @@ from disagg.models.families import FAMILIES, Layer
 from disagg.models.parallel import Parallel
 from disagg.models.weights import Weights
 from disagg.pool.batch import Batch
-from transceiver.layouts.cache import CacheSpec
-from transceiver.layouts.layout import Layout, Shard
+from transceiver import CacheSpec, Layout, Shard
 
 
 @dataclass(frozen=True)

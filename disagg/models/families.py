@@ -16,7 +16,7 @@ from disagg.models.layers.mamba import Mamba
 from disagg.models.parallel import Parallel
 from disagg.models.weights import Weights, span
 from disagg.pool.batch import Batch
-from transceiver.layouts.cache import Group
+from transceiver import Group
 
 Mixer = Callable[[Tensor, Batch], Tensor]
 Layer = list[tuple[Norm, Mixer]]

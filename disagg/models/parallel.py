@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from transceiver.layouts.layout import Shard
+from transceiver import Shard
 
 TIMEOUT = timedelta(minutes=30)
 

@@ -6,7 +6,7 @@ from disagg.pool import orders as o
 from disagg.pool.capacity import Counts, Fits
 from disagg.pool.tier import Tier
 from disagg.pool.tree import Item, Node
-from transceiver.layouts.cache import CacheSpec
+from transceiver import CacheSpec
 
 
 class Cache:

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from disagg.pool.pages import Paging
-from transceiver.layouts.cache import CacheSpec
-from transceiver.layouts.layout import Layout
+from transceiver import CacheSpec, Layout
 
 Counts = Sequence[int]
 """A number of blocks, or of states, for each group."""

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from disagg.pool.pages import Paging
-from transceiver.memory.placement import Tables
+from transceiver import Tables
 
 A = TypeVar("A", Tensor, NDArray[np.int32])
 

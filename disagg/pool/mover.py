@@ -2,13 +2,13 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 
+import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from disagg.pool.pool import Pages
-from transceiver.runtime.native import compiled
 
 
 class HostMover:
@@ -26,7 +26,7 @@ class HostMover:
             self._pending.pop().result()
 
 
-@compiled(nogil=True)
+@numba.njit(cache=True, nogil=True)
 def _copy(source: NDArray[np.int64], pages: Pages, destination: NDArray[np.int64], places: Pages) -> None:
     for index in range(len(pages)):
         origin, target = source[pages[index]], destination[places[index]]

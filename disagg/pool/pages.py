@@ -4,10 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, prod
 
-from transceiver.copy.jobs import ALIGN
-from transceiver.layouts.cache import Group
-from transceiver.layouts.layout import Shard
-from transceiver.memory.placement import Region, View
+from transceiver import ALIGN_BYTES, Group, Region, Shard, View
 
 BLOCK_SIZE = 16
 _MAX_ROW = 4096
@@ -43,7 +40,7 @@ class Paging:
     def layer_bytes(self, group: Group) -> int:
         """From one layer to the next within a block."""
         if group.per_token:
-            return _round_up(self.shard.layer_bytes(group) * self.block_size, ALIGN)
+            return _round_up(self.shard.layer_bytes(group) * self.block_size, ALIGN_BYTES)
         return _round_up(self.state_offsets(group)[-1], self.row_bytes)
 
     def state_offsets(self, group: Group) -> list[int]:
@@ -51,7 +48,7 @@ class Paging:
         offsets = [0]
         for component in group.components:
             size = len(self.shard.units(group, component)) * component.unit_bytes
-            offsets.append(offsets[-1] + _round_up(size, ALIGN))
+            offsets.append(offsets[-1] + _round_up(size, ALIGN_BYTES))
         return offsets
 
     def pages(self, tokens: int) -> tuple[int, ...]:

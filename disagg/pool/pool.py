@@ -9,9 +9,7 @@ from numpy.typing import NDArray
 from disagg.errors import DisaggError
 from disagg.pool.pages import Paging
 from disagg.pool.views import Views
-from transceiver.memory import sharing
-from transceiver.memory.memory import Memory
-from transceiver.memory.placement import Tables
+from transceiver import Memory, Tables, zeros
 
 Pages = NDArray[np.int32]
 
@@ -39,7 +37,7 @@ class Pool(FreePages):
     def __init__(self, paging: Paging, budget: int, device: torch.device) -> None:
         super().__init__(max(1, budget // paging.page_bytes))
         self.paging = paging
-        self.data = sharing.allocate(self.capacity * paging.page_bytes, device)
+        self.data = zeros([self.capacity * paging.page_bytes], torch.uint8, device)
         self.memory = Memory(paging.shard, [self.data], paging.regions(self.capacity))
 
     @cached_property

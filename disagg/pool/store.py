@@ -6,7 +6,7 @@ import torch
 from disagg.pool import orders as o
 from disagg.pool.mover import GpuMover, HostMover
 from disagg.pool.pool import FreePages, Pages, Pool
-from transceiver.memory.placement import Tables
+from transceiver import Tables
 
 
 class Store:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from disagg.pool.pages import Paging
-from transceiver.layouts.cache import Component, Group
+from transceiver import Component, Group
 
 
 @dataclass(frozen=True)

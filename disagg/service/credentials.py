@@ -5,8 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from disagg.errors import DisaggError
-from transceiver.control.address import is_loopback
-from transceiver.control.secret import MAX_SECRETS, Secret
+from transceiver import MAX_SECRETS, Address, Secret
 
 SECRET_VARIABLE = "DISAGG_SECRET"
 _MAX_BYTES = 1 << 16
@@ -23,7 +22,7 @@ def read_secrets(path: Path | None) -> tuple[Secret, ...]:
 
 
 def require_secret(secrets: tuple[Secret, ...], host: str, action: str = "listening on") -> None:
-    if not secrets and not is_loopback(host):
+    if not secrets and not Address(host).is_loopback:
         raise DisaggError(
             f"{action} {host} needs the cluster secret; make one with `disagg secret new FILE`, "
             f"and give --secret-file or {SECRET_VARIABLE}"

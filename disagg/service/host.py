@@ -22,9 +22,7 @@ from disagg.service.router.workers_api import WorkersApi
 from disagg.service.worker.probes import probes
 from disagg.service.worker.ranks import Ranks
 from disagg.service.worker.server import Limits, Server, follow
-from transceiver.control.address import Address, is_loopback, is_wildcard
-from transceiver.control.secret import Secret
-from transceiver.layouts.layout import Layout
+from transceiver import Address, Layout, Secret
 
 T = TypeVar("T")
 Start = Callable[[Launch], object]
@@ -48,7 +46,8 @@ def run_worker(
     model: Model, role: Role, layout: Layout, options: Options, limits: Limits, probe_port: int | None, start: Start
 ) -> None:
     team, vocabulary = Team.from_environment(), vocabulary_digest(open_tokenizer(model.folder))
-    if team.index >= team.local_size and is_wildcard(options.host) and not is_loopback(team.first_host):
+    on_later_host = team.index >= team.local_size and not Address(team.first_host).is_loopback
+    if on_later_host and Address(options.host).is_wildcard:
         # Peers take a wildcard for rank 0's host.
         options = replace(options, advertise=options.advertise or team.address(options.host))
 

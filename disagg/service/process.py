@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager, contextmanager
 from aiohttp import web
 
 from disagg.errors import DisaggError
-from transceiver.control.address import Address, is_wildcard, resolve
+from transceiver import Address
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _BACKLOG, _LAST_WORDS_SECONDS = 1024, 1
@@ -19,10 +19,11 @@ _BACKLOG, _LAST_WORDS_SECONDS = 1024, 1
 
 def listen(address: Address) -> socket.socket:
     """Take the port at once, so that a taken one shows before any weights load."""
-    host = resolve(address.host)
-    family, both = socket.AF_INET6 if ":" in host else socket.AF_INET, ":" in host and is_wildcard(host)
+    local = address.resolved()
+    family = socket.AF_INET6 if ":" in local.host else socket.AF_INET
+    both = family == socket.AF_INET6 and local.is_wildcard
     try:
-        return socket.create_server((host, address.port), family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+        return socket.create_server((local.host, local.port), family=family, backlog=_BACKLOG, dualstack_ipv6=both)
     except OSError as error:
         raise cannot_listen(address, os.strerror(error.errno or 0)) from error
 

@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
-from transceiver.control.secret import Secret
+from transceiver import Secret
 
 # gRPC would buffer megabytes for a reader that has fallen behind, who then pays for every message. With a window of a
 # few steps the tokens wait at the worker instead, and come in one.

@@ -14,7 +14,7 @@ from disagg.pool.pages import Paging
 from disagg.pool.pool import Pool
 from disagg.pool.store import Store
 from tests.caches import hybrid
-from transceiver.layouts.layout import Layout
+from transceiver import Layout
 
 B = 4
 

@@ -3,9 +3,11 @@ from dataclasses import replace
 import pytest
 
 from disagg.doctor.host import Host
+from transceiver import Network
 
 CUDA = [("cuda_copy", "cuda"), ("cuda_ipc", "cuda")]
-WELL = Host(["a", "b"], True, True, [], [("rc_mlx5", "mlx5_0:1"), *CUDA], "", ["mlx5_0:1"], 8 << 30, None)
+PORTS = ["mlx5_0:1"]
+WELL = Host(["a", "b"], True, True, [], Network([("rc_mlx5", "mlx5_0:1"), *CUDA], PORTS), 8 << 30, None)
 
 
 @pytest.mark.parametrize(
@@ -14,8 +16,8 @@ WELL = Host(["a", "b"], True, True, [], [("rc_mlx5", "mlx5_0:1"), *CUDA], "", ["
         ({"gpus": []}, "GPUs", "fault", "CUDA build"),
         ({"compiler": False}, "GPUs", "fault", "gcc"),
         ({"unconnected": [(0, 1)]}, "peer access", "warning", "nvidia-smi"),
-        ({"transports": [("rc_mlx5", "mlx5_0:1")]}, "UCX", "fault", "cuda_copy"),
-        ({"transports": [("tcp", "eth0"), *CUDA]}, "between hosts", "warning", "verbs"),
+        ({"network": Network([("rc_mlx5", "mlx5_0:1")], PORTS)}, "UCX", "fault", "cuda_copy"),
+        ({"network": Network([("tcp", "eth0"), *CUDA], PORTS)}, "between hosts", "warning", "verbs"),
         ({"shared_bytes": 64 << 20}, "shared memory", "warning", "shm_size"),
         ({"locked_bytes": 8 << 20}, "locked memory", "warning", "ulimit"),
     ],

@@ -17,8 +17,7 @@ from disagg.pool.batch import Batch
 from disagg.pool.index import Row, Save, Shape
 from disagg.pool.pages import Paging
 from disagg.pool.pool import Pool
-from transceiver.layouts.cache import CacheSpec
-from transceiver.layouts.layout import Layout, Shard
+from transceiver import CacheSpec, Layout, Shard
 
 pytestmark = [
     pytest.mark.gpu,

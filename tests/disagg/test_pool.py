@@ -9,7 +9,7 @@ from disagg.pool.pages import Paging
 from disagg.pool.pool import Pool
 from disagg.sizes import parse_size
 from tests.caches import hybrid
-from transceiver.layouts.layout import Layout, Shard
+from transceiver import Layout, Shard
 
 
 def pool_of(spec, budget):

@@ -9,7 +9,7 @@ from disagg.engine.generation import GenerationScheduler
 from disagg.engine.options import Options
 from disagg.engine.sizing import Sizing
 from tests.caches import hybrid
-from transceiver.layouts.layout import Layout
+from transceiver import Layout
 
 
 class Worker:

@@ -13,7 +13,7 @@ from disagg.geometry.kinds import Dtypes
 from tests import checkpoints
 from tests.caches import hybrid
 from tests.integration.command import lines
-from transceiver.layouts.layout import Layout, Shard
+from transceiver import Layout, Shard
 
 
 @pytest.mark.gpu

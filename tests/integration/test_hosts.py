@@ -17,9 +17,8 @@ from tests.integration.cluster import DISAGG, Http, default_environment, free_po
 from tests.integration.command import disagg
 from tests.integration.network import Network
 from tests.transceiver.rig import eventually
+from transceiver import Layout, Secret
 from transceiver.control.messages import CODEC, Hello
-from transceiver.control.secret import Secret
-from transceiver.layouts.layout import Layout
 
 pytestmark = pytest.mark.cluster
 
@@ -28,7 +27,7 @@ CALL = """
 import grpc, sys
 from disagg.service import tls
 from disagg.service.rpc import worker_pb2 as pb, worker_pb2_grpc as stubs
-from transceiver.control.secret import Secret
+from transceiver import Secret
 target, right, wrong = sys.argv[1], Secret(sys.argv[2]), Secret("a secret, but not the cluster's")
 options, trusted = [("grpc.ssl_target_name_override", tls.server_name(right))], tls.identity(right).authority
 shown = [grpc.ssl_channel_credentials(trusted, *own) for own in ((), tls.identity(wrong)[1:], tls.identity(right)[1:])]

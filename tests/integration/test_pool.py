@@ -9,7 +9,7 @@ from disagg.errors import DisaggError
 from disagg.models.source import open_model
 from tests import checkpoints
 from tests.integration import patched, spoil
-from transceiver.layouts.layout import Layout
+from transceiver import Layout
 
 pytestmark = pytest.mark.workers
 GPU = pytest.mark.gpu

@@ -12,7 +12,7 @@ from disagg.engine.pair import Pair
 from disagg.models import seeded
 from disagg.models.source import open_model
 from tests.integration import routes
-from transceiver.layouts.layout import Layout
+from transceiver import Layout
 
 # Against transformers in fp32. In bf16 the bound is on the median token, since rounding may flip an expert's choice.
 TOLERANCES = {"float32": 1e-3, "bfloat16": 0.3}

@@ -8,14 +8,14 @@ from functools import partial
 
 from aiohttp import web
 
-from disagg.connectors.params import ADDRESS, TRANSFER
 from disagg.service.process import listen
 from disagg.service.router.api import Limits
 from disagg.service.router.fleet import Fleet
 from disagg.service.router.vllm.api import VllmApi
 from disagg.service.router.vllm.relay import probe
 from disagg.service.router.vllm.wire import Vllm
-from transceiver.control.address import Address
+from disagg.service.vllm_params import ADDRESS, TRANSFER
+from transceiver import Address
 
 FLOW = {"source": 0, "destination": 0, "route": "direct", "transport": "shm", "kv_bytes": 100, "state_bytes": 7}
 FLOW["new"] = "field"

@@ -19,7 +19,7 @@ from disagg.service.router.workers_api import WorkersApi
 from disagg.service.rpc import worker_pb2 as pb
 from disagg.service.rpc import worker_pb2_grpc as stubs
 from tests.integration.cluster import Http
-from transceiver.control.address import Address
+from transceiver import Address
 
 TEMPLATE = "{% for m in messages %}{{ raise_exception('no') if m.content == 'refuse' }}[{{ m.role }}]{{ m.content }}"
 TEMPLATE += "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"

@@ -22,7 +22,7 @@ from disagg.service.worker.ranks import Ranks
 from disagg.service.worker.server import Limits, Server
 from tests.integration.cluster import events_of
 from tests.transceiver.rig import eventually
-from transceiver.control.address import Address
+from transceiver import Address
 
 ROLE = "generation"
 

@@ -7,8 +7,7 @@ import pytest
 from disagg.service.router import dispatch, wire
 from tests.integration.cluster import events_of
 from tests.transceiver.rig import eventually
-from transceiver.control.address import Address
-from transceiver.control.secret import Secret
+from transceiver import Address, Secret
 
 OLD, NEW = Secret("the secret of old"), Secret("the secret that is new")
 

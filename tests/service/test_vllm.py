@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from disagg.connectors.params import MAX_TOKENS, PROMPTS, TRANSFER
+from disagg.service.vllm_params import MAX_TOKENS, PROMPTS, TRANSFER
 from tests.service.fake_vllm import FakeVllm, event, front
 from tests.transceiver.rig import eventually
 

@@ -14,7 +14,7 @@ _FORM = re.compile(
 
 class Address(NamedTuple):
     host: str
-    port: int
+    port: int = 0
     token: str = ""
 
     @classmethod
@@ -34,6 +34,24 @@ class Address(NamedTuple):
     def endpoint(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
+    @property
+    def is_ip(self) -> bool:
+        """Whether the host is an IP address, and not a name."""
+        return _ip(self.host) is not None
+
+    @property
+    def is_loopback(self) -> bool:
+        return is_loopback(self.host)
+
+    @property
+    def is_wildcard(self) -> bool:
+        """Whether the host stands for every interface."""
+        return is_wildcard(self.host)
+
+    def resolved(self) -> "Address":
+        """The same address with an IP address as its host."""
+        return self._replace(host=resolve(self.host))
+
     def __str__(self) -> str:
         return f"{self.endpoint}/{self.token}" if self.token else self.endpoint
 
@@ -48,10 +66,6 @@ def resolve(host: str) -> str:
     except (OSError, UnicodeError) as error:
         raise SetupError(f"cannot resolve {host[:80]!r} ({error}); give an address of this host") from error
     return str(min(found, key=lambda entry: entry[0])[4][0])
-
-
-def is_ip(host: str) -> bool:
-    return _ip(host) is not None
 
 
 def is_loopback(host: str) -> bool:

@@ -43,6 +43,11 @@ def token(server_key: bytes, secrets: Sequence[Secret]) -> str:
     return ".".join([key, *(secret.proof(key) for secret in secrets)]) if secrets else key[:16]
 
 
+def check_peer(address: Address, secrets: Sequence[Secret]) -> None:
+    """Raise `Incompatible` if a rank with these secrets may not dial that address. It opens no connection."""
+    shared(address, secrets)
+
+
 def shared(address: Address, secrets: Sequence[Secret]) -> tuple[Secret, bytes] | None:
     """The secret to dial with and the server's key, or None where neither side needs one. Raises if we may not dial."""
     key, *proofs = address.token.split(".")

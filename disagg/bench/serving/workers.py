@@ -16,8 +16,7 @@ from disagg.service.host import Front, Start, run_together
 from disagg.service.router import completion
 from disagg.service.router.server import Router
 from disagg.service.worker.server import Limits
-from transceiver.control.address import Address
-from transceiver.layouts.layout import Layout
+from transceiver import Address, Layout
 
 _SUMS = ("time_to_first_token_seconds_sum", "transfer_handover_seconds_sum", "transfer_moving_seconds_sum")
 _NAME = "bench"

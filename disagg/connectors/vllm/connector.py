@@ -15,7 +15,6 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from disagg.connectors.params import MAX_TOKENS
 from disagg.connectors.vllm.blocks import window_of
 from disagg.connectors.vllm.identity import identity
 from disagg.connectors.vllm.loads import Loads
@@ -28,6 +27,7 @@ from disagg.connectors.vllm.rank import Rank
 from disagg.connectors.vllm.settings import read_settings, unchecked_error
 from disagg.connectors.vllm.stats import Metrics, Stats
 from disagg.errors import DisaggError
+from disagg.service.vllm_params import MAX_TOKENS
 
 
 class DisaggConnector(KVConnectorBase_V1, SupportsHMA):

@@ -8,12 +8,12 @@ from enum import Enum, auto
 from typing import Any
 
 from disagg.connectors.notices import Inbox, Notice, Stage
-from disagg.connectors.params import TRANSFER
 from disagg.connectors.vllm import tickets
 from disagg.connectors.vllm.blocks import first_token, holding
 from disagg.connectors.vllm.orders import Expect, Load, Orders
 from disagg.connectors.vllm.prompts import Digests, params_of, travelling_tokens
 from disagg.connectors.vllm.settings import ranks_of
+from disagg.service.vllm_params import TRANSFER
 from transceiver import Secret
 
 _IDLE_SECONDS = 0.002

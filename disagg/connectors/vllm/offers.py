@@ -11,12 +11,12 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
-from disagg.connectors.params import ADDRESS, TRANSFER
 from disagg.connectors.vllm import tickets
 from disagg.connectors.vllm.blocks import first_token, holding, is_state
 from disagg.connectors.vllm.orders import News, Offer, Orders, Progress
 from disagg.connectors.vllm.prompts import Digests, params_of, travelling_tokens
 from disagg.connectors.vllm.settings import ranks_of
+from disagg.service.vllm_params import ADDRESS, TRANSFER
 from transceiver import Secret
 
 _ANSWERED = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)

@@ -11,7 +11,7 @@ from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from disagg.connectors.params import PROMPTS, TRANSFER
+from disagg.service.vllm_params import PROMPTS, TRANSFER
 from transceiver import Secret
 
 _ADDRESS_FIELDS = ("remote_host", "remote_port", "remote_engine_id")

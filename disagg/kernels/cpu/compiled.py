@@ -4,16 +4,15 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
+import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from transceiver.runtime.native import compiled
-
 Floats = NDArray[np.float32]
 Integers = NDArray[np.int32]
 
-kernel = compiled(nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+kernel = numba.njit(cache=True, nogil=True, fastmath={"reassoc", "contract"}, error_model="numpy")
 """Sums may be reordered, so that they use vector instructions. NaN and infinity keep their meaning."""
 
 _LEAST_WORK = 1 << 19

@@ -8,7 +8,7 @@ from disagg.models.layers.bundles import Bundles
 from disagg.models.parallel import Parallel
 from disagg.models.weights import Weights, span
 from disagg.pool.batch import Batch
-from transceiver.layouts.cache import Group
+from transceiver import Group
 
 
 class Attention:

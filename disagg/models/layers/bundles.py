@@ -5,8 +5,7 @@ from math import gcd
 import torch
 from torch import Tensor
 
-from transceiver.layouts.cache import Component, Group
-from transceiver.layouts.layout import Shard
+from transceiver import Component, Group, Shard
 
 
 class Bundles:

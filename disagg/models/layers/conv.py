@@ -7,8 +7,7 @@ import torch
 from disagg.kernels.interface import Filter
 from disagg.models.layers.basic import activation
 from disagg.models.weights import Weights, span
-from transceiver.layouts.cache import Group
-from transceiver.layouts.layout import Shard
+from transceiver import Group, Shard
 
 
 class Conv:

@@ -10,8 +10,7 @@ from disagg.models.layers.conv import Conv
 from disagg.models.parallel import Parallel
 from disagg.models.weights import Weights, span
 from disagg.pool.batch import Batch
-from transceiver.layouts.cache import Group
-from transceiver.layouts.layout import Shard
+from transceiver import Group, Shard
 
 
 class Delta:

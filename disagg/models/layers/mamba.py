@@ -12,7 +12,7 @@ from disagg.models.layers.conv import Conv
 from disagg.models.parallel import Parallel
 from disagg.models.weights import Weights, span
 from disagg.pool.batch import Batch
-from transceiver.layouts.cache import Group
+from transceiver import Group
 
 
 class Mamba:

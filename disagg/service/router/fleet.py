@@ -14,9 +14,7 @@ from disagg.service import log
 from disagg.service.router.pairs import Pair, Probe, mismatch, probe_workers
 from disagg.service.router.peer import POLL_SECONDS, Peer
 from disagg.service.router.wire import Grpc, Wire
-from transceiver.control.address import Address
-from transceiver.control.secret import Secret
-from transceiver.errors import SetupError
+from transceiver import Address, Secret, SetupError
 
 _RESOLVE_SECONDS, _WARM_SECONDS, _FRESH_SECONDS = 2.0, 5.0, 2.0
 _AFFINITY = 4

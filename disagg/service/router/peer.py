@@ -11,8 +11,7 @@ from disagg.service.errors import Failure
 from disagg.service.router.prefixes import Prefixes
 from disagg.service.router.wire import Grpc, Unreachable, Wire
 from disagg.service.rpc import worker_pb2 as pb
-from transceiver.control.address import Address
-from transceiver.control.secret import Secret
+from transceiver import Address, Secret
 
 POLL_SECONDS = 0.5
 

@@ -24,7 +24,7 @@ from disagg.service.router.metrics import Metrics
 from disagg.service.router.peer import own_fault
 from disagg.service.router.requests import MAX_CHOICES
 from disagg.service.router.status import status
-from transceiver.control.address import Address
+from transceiver import Address
 
 _OPEN_PATHS = ("/health", "/ready")
 _POLL_SECONDS, _LAST_WORDS_SECONDS = 0.05, 1

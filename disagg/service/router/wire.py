@@ -11,8 +11,7 @@ from disagg.service.errors import Failure
 from disagg.service.router.multiplex import Multiplex, Request
 from disagg.service.rpc import worker_pb2 as pb
 from disagg.service.rpc import worker_pb2_grpc as stubs
-from transceiver.control.address import Address, is_loopback
-from transceiver.control.secret import Secret
+from transceiver import Address, Secret
 
 LIVENESS_SECONDS = 4.5
 SILENT = "it gives no status: it is loading, frozen or out of reach"
@@ -40,7 +39,7 @@ class Grpc:
         self._streams: dict[Secret | None, Multiplex] = {}
 
     async def status(self, secrets: Sequence[Secret]) -> pb.StatusReply:
-        if not secrets and not is_loopback(self._address.host):
+        if not secrets and not self._address.is_loopback:
             raise Unreachable("it is not on loopback, and the router has no secret")
         valid: Sequence[Secret | None] = secrets or (None,)
         for secret in sorted(valid, key=lambda each: each is not self._secret):

@@ -16,11 +16,7 @@ from disagg.service.errors import Failure
 from disagg.service.rpc import worker_pb2 as pb
 from disagg.service.worker.events import fill
 from disagg.service.worker.ranks import Event, Hear, Ranks
-from transceiver.control import secret
-from transceiver.control.address import Address
-from transceiver.control.messages import VERSION
-from transceiver.errors import Incompatible, SetupError
-from transceiver.transfer import UsedKeys
+from transceiver import PROTOCOL_VERSION, Address, Incompatible, SetupError, UsedKeys, check_peer
 
 MAX_STOP_TOKENS = 256
 
@@ -31,7 +27,7 @@ class Api:
         self._launch, self._role, self._ranks, self._max_queue = launch, role, ranks, max_queue
         self._keys = UsedKeys()
         model, listening = launch.model, launch.listening[role]
-        facts = json.dumps([VERSION, m.VERSION, model.spec.fields(), model.identity], sort_keys=True)
+        facts = json.dumps([PROTOCOL_VERSION, m.VERSION, model.spec.fields(), model.identity], sort_keys=True)
         self._constant = pb.StatusReply(
             role=role.upper(),
             layout=str(launch.layouts[role]),
@@ -120,7 +116,7 @@ class Api:
         if sender:
             if not (address := Address.parse(sender)).port:
                 raise DisaggError("the sender has no port; give the `sender` of a context worker's status")
-            secret.shared(address, self._launch.options.secrets)
+            check_peer(address, self._launch.options.secrets)
         if len(request.stop_tokens) > MAX_STOP_TOKENS:
             raise DisaggError(f"there are {len(request.stop_tokens)} stop tokens; give at most {MAX_STOP_TOKENS}")
         stops = (*request.stop_tokens, *(() if request.ignore_eos else self._launch.model.stop_tokens))

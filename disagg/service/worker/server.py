@@ -19,8 +19,7 @@ from disagg.service.rpc import worker_pb2_grpc as stubs
 from disagg.service.worker.api import Api
 from disagg.service.worker.multiplexer import Multiplexer
 from disagg.service.worker.ranks import Ranks
-from transceiver.control.address import Address
-from transceiver.control.secret import Secret
+from transceiver import Address, Secret
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Worker"].full_name
 _SERVICES = [each.full_name for each in pb.DESCRIPTOR.services_by_name.values()]

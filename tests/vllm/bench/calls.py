@@ -8,7 +8,7 @@ import json
 import time
 import uuid
 
-from disagg.connectors.params import ADDRESS, TRANSFER
+from disagg.service.vllm_params import ADDRESS, TRANSFER
 from tests.vllm.servers import PREFILL
 
 

@@ -8,7 +8,6 @@ from functools import partial
 
 from google.protobuf import json_format
 
-from disagg.connectors.params import MAX_TOKENS, PROMPTS, TRANSFER
 from disagg.service.errors import Failure
 from disagg.service.router.attempt import Attempt, Chunk
 from disagg.service.router.exchange import Refused
@@ -18,6 +17,7 @@ from disagg.service.router.vllm import answers
 from disagg.service.router.vllm.body import Body
 from disagg.service.router.vllm.wire import Vllm, wire_of
 from disagg.service.rpc import worker_pb2 as pb
+from disagg.service.vllm_params import MAX_TOKENS, PROMPTS, TRANSFER
 
 Hear = Callable[[pb.Event | Chunk], None]
 

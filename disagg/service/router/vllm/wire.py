@@ -9,14 +9,13 @@ from typing import Any
 
 import aiohttp
 
-from disagg.connectors.params import ADDRESS
 from disagg.engine.roles import Role
 from disagg.service.errors import Failure
 from disagg.service.router.peer import Peer
 from disagg.service.router.wire import LIVENESS_SECONDS, SILENT, Unreachable
 from disagg.service.rpc import worker_pb2 as pb
-from transceiver.control.address import Address
-from transceiver.control.secret import Secret
+from disagg.service.vllm_params import ADDRESS
+from transceiver import Address, Secret
 
 _ENGINE_HEADER, _MAX_ENGINES, _GREETING_SECONDS = "X-data-parallel-rank", 1024, 120
 _GREETINGS = {"context": {"do_remote_decode": True, ADDRESS: True}, "generation": None}
