@@ -23,6 +23,7 @@ lint: install
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
+	$(RUN) tests.imports --no-cache
 
 test-gpu: install
 	$(RUN) pytest --device cuda -m 'gpu and not vllm and not alone' -n 8 --dist loadgroup $(PYTEST_FLAGS)
