@@ -4,7 +4,7 @@ RUN ?= .venv/bin/python -m
 PROTO_OUT ?= .
 INSTALLED := $(if $(findstring .venv/,$(RUN)),.venv/installed)
 
-.PHONY: install demo test lint test-gpu test-multi-gpu test-recovery test-cluster test-deploy test-long soak test-vllm test-vllm-short test-vllm-gpu test-install bench bench-vllm bench-vllm-gpu bench-workers bench-workers-gpu proto
+.PHONY: install demo test lint test-gpu test-multi-gpu test-recovery test-cluster test-deploy test-long soak test-vllm test-vllm-short test-vllm-gpu test-install bench bench-vllm bench-vllm-gpu bench-workers bench-workers-gpu proto docs
 
 install: $(INSTALLED)
 
@@ -81,6 +81,9 @@ test-install: install
 proto: install
 	$(RUN) grpc_tools.protoc -Idisagg/service/rpc=proto $(foreach kind,python pyi grpc_python,--$(kind)_out=$(PROTO_OUT)) \
 		proto/worker.proto
+
+docs: install
+	$(RUN) tests.option_tables
 
 bench: install
 	$(RUN) disagg bench transfer

@@ -3,9 +3,9 @@
 import inspect
 import time
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from numbers import Real
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from transceiver.control.secret import MAX_SECRETS, Secret
 from transceiver.errors import SetupError, TransferError, integer, items, require_type
@@ -17,45 +17,6 @@ Route = Literal["auto", "ucx", "direct"]
 _LIVENESS_SECONDS = (0.01, 1_000_000)
 
 
-@dataclass(frozen=True)
-class Settings:
-    route: Route = "auto"
-    buffer_bytes: int | None = None
-    """The transfer buffer's cap; by default it suits the device."""
-    timeout: float = 60.0
-    """A transfer fails after this many seconds without progress."""
-    lease: float = 60.0
-    """An offer that no receiver renews lapses this many seconds after its last progress."""
-    liveness: float = 5.0
-    """A dead or frozen peer is noticed within this many seconds."""
-    host: str = "127.0.0.1"
-    """Where to listen. Beyond loopback that needs a secret."""
-    advertise: str | None = None
-    """The host at which peers reach this rank, if it is not `host`."""
-    ports: range | None = None
-    secrets: tuple[Secret, ...] = ()
-    """Two ranks talk if they have one of these in common."""
-    transport: str | None = None
-    """Refuse a link that is slower than this one of `network.TRANSPORTS`."""
-    checksum: bool | None = None
-    """By default the UCX route has one unless its bytes stay on the host. One side can force it, and both drop it."""
-    lossy: tuple[str, ...] = ()
-    """The conversions that may round what this rank receives, each named like `float32->bfloat16`."""
-    identity: dict[str, str] = field(default_factory=dict)
-    """Facts about the model that must be equal on both sides, such as a digest of its weights."""
-    changed: Callable[[], None] = lambda: None
-    """Called when an offer arrives or a transfer ends, on any thread. It must not block."""
-    broken: Callable[[TransferError], None] = lambda error: None
-    """Called, likewise, when this rank fails or another rank of its worker is lost. This rank then serves no more."""
-    clock: Callable[[], float] = time.monotonic
-
-    def __post_init__(self) -> None:
-        for name in self.__dataclass_fields__:
-            read, optional = _READERS[name], self.__dataclass_fields__[name].default is None
-            if (value := getattr(self, name)) is not None or not optional:
-                object.__setattr__(self, name, read(name, value))
-
-
 def _one_of(choices: Collection[str]) -> Callable[[str, Any], str]:
     def read(name: str, value: Any) -> str:
         if not isinstance(value, str) or value not in choices:
@@ -65,7 +26,8 @@ def _one_of(choices: Collection[str]) -> Callable[[str, Any], str]:
     return read
 
 
-def _seconds(name: str, value: Any) -> float:
+def seconds(name: str, value: Any) -> float:
+    """The value as a positive number of seconds. Otherwise a `SetupError` names `name`."""
     if isinstance(value, bool) or not isinstance(value, Real):
         raise SetupError(f"{name} is of type {type(value).__name__}; give a number of seconds")
     if not float(value) > 0:
@@ -75,9 +37,9 @@ def _seconds(name: str, value: Any) -> float:
 
 def _liveness(name: str, value: Any) -> float:
     least, most = _LIVENESS_SECONDS
-    if not least <= (seconds := _seconds(name, value)) <= most:
-        raise SetupError(f"a {name} of {seconds:g} seconds is impossible; give {least} to {most}")
-    return seconds
+    if not least <= (given := seconds(name, value)) <= most:
+        raise SetupError(f"a {name} of {given:g} seconds is impossible; give {least} to {most}")
+    return given
 
 
 def _host(name: str, value: Any) -> str:
@@ -130,21 +92,43 @@ def _function(name: str, value: Any) -> Callable[..., Any]:
     return value
 
 
-_READERS: dict[str, Callable[[str, Any], Any]] = {
-    "route": _one_of(get_args(Route)),
-    "buffer_bytes": integer,
-    "timeout": _seconds,
-    "lease": _seconds,
-    "liveness": _liveness,
-    "host": _host,
-    "advertise": _host,
-    "ports": _ports,
-    "secrets": _secrets,
-    "transport": _one_of(TRANSPORTS),
-    "checksum": _switch,
-    "lossy": _conversions,
-    "identity": _facts,
-    "changed": _function,
-    "broken": _function,
-    "clock": _function,
-}
+@dataclass(frozen=True)
+class Settings:
+    """Each field is annotated with the function that checks a given value, and returns it in its usual form."""
+
+    route: Annotated[Route, _one_of(get_args(Route))] = "auto"
+    buffer_bytes: Annotated[int | None, integer] = None
+    """The transfer buffer's cap; by default it suits the device."""
+    timeout: Annotated[float, seconds] = 60.0
+    """A transfer fails after this many seconds without progress."""
+    lease: Annotated[float, seconds] = 60.0
+    """An offer that no receiver renews lapses this many seconds after its last progress."""
+    liveness: Annotated[float, _liveness] = 5.0
+    """A dead or frozen peer is noticed within this many seconds."""
+    host: Annotated[str, _host] = "127.0.0.1"
+    """Where to listen. Beyond loopback that needs a secret."""
+    advertise: Annotated[str | None, _host] = None
+    """The host at which peers reach this rank, if it is not `host`."""
+    ports: Annotated[range | None, _ports] = None
+    secrets: Annotated[tuple[Secret, ...], _secrets] = ()
+    """Two ranks talk if they have one of these in common."""
+    transport: Annotated[str | None, _one_of(TRANSPORTS)] = None
+    """Refuse a link that is slower than this one of `network.TRANSPORTS`."""
+    checksum: Annotated[bool | None, _switch] = None
+    """By default the UCX route has one unless its bytes stay on the host. One side can force it, and both drop it."""
+    lossy: Annotated[tuple[str, ...], _conversions] = ()
+    """The conversions that may round what this rank receives, each named like `float32->bfloat16`."""
+    identity: Annotated[dict[str, str], _facts] = field(default_factory=dict)
+    """Facts about the model that must be equal on both sides, such as a digest of its weights."""
+    changed: Annotated[Callable[[], None], _function] = lambda: None
+    """Called when an offer arrives or a transfer ends, on any thread. It must not block."""
+    broken: Annotated[Callable[[TransferError], None], _function] = lambda error: None
+    """Called, likewise, when this rank fails or another rank of its worker is lost. This rank then serves no more."""
+    clock: Annotated[Callable[[], float], _function] = time.monotonic
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if value is not None or setting.default is not None:
+                _, read = get_args(setting.type)
+                object.__setattr__(self, setting.name, read(setting.name, value))

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from disagg.errors import DisaggError
+from disagg.pool import BLOCK_SIZE
 from disagg.pool.allocator import Allocator, Holding, Policy
 from disagg.pool.capacity import Capacity, Counts
-from disagg.pool.pages import BLOCK_SIZE
 from disagg.pool.tier import Tier
 from disagg.pool.tree import Item
 from disagg.sizes import show_size

@@ -11,7 +11,7 @@ from disagg.bench.workloads import Workload
 from disagg.engine.messages import Crashed
 from disagg.engine.processes import Children, Pipe
 from disagg.errors import DisaggError
-from disagg.pool.pages import BLOCK_SIZE
+from disagg.pool import BLOCK_SIZE
 from transceiver import CacheSpec, Codec, Component, Group, Layout, Receiver, Sender, Settings, Shard
 
 _COMPONENTS = tuple(Component(name, "bfloat16", units=2, shape=(64,)) for name in "kv")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from disagg.pool.pages import BLOCK_SIZE
+from disagg.pool import BLOCK_SIZE
 from transceiver import CacheSpec, Layout, Volume, plan
 
 METHODS = ("copy", "direct", "ucx", "nixl", "nixl-large-blocks", "nixl-per-request")

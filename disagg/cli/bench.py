@@ -10,13 +10,14 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 from typer import Option
 
 from disagg.cli import options
 from disagg.cli.output import print_table, printable
+from disagg.engine.flags import BufferSize, RouteName
 from disagg.errors import DisaggError
 from disagg.geometry.config import load_config
 from disagg.geometry.families import describe
@@ -53,7 +54,7 @@ def transfer(
     ] = HeldTransport.auto,
     runs: Annotated[int, Option(min=1, help="The most timed runs. A slow method stops at 5 once it has had 3 s.")] = 21,
     device: options.Device = None,
-    transfer_buffer_size: options.BufferSize = None,
+    buffer_bytes: BufferSize = None,
     chart: Annotated[Path | None, Option(dir_okay=False, help="Draw the results into this .png or .svg file.")] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -75,7 +76,6 @@ def transfer(
         if not methods:
             raise DisaggError("the direct route uses no TCP; choose another --method, or leave out --transport")
     where = options.device_name(device)
-    buffer_bytes = parse_size(transfer_buffer_size) if transfer_buffer_size else None
     if chart and (chart.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(chart.parent, os.W_OK)):
         raise DisaggError(f"cannot draw into {str(chart)!r}; name a .png, .svg or .pdf file in a folder that exists")
     drawing = import_module("disagg.bench.chart") if chart else None
@@ -157,7 +157,7 @@ def overlap(
     """Time prefill and the wait after it, with overlap off and on. UCX is held to TCP unless UCX_TLS is set."""
     where = options.device_name(device)
     os.environ.setdefault("UCX_TLS", "tcp,cuda_copy" if where == "cuda" else "tcp")
-    _off_and_on("overlap", context, generation, tokens, where, "ucx", runs, as_json)
+    _off_and_on("overlap", context, generation, tokens, where, RouteName.ucx, runs, as_json)
 
 
 @app.command()
@@ -170,7 +170,7 @@ def reuse(
     as_json: options.Json = False,
 ) -> None:
     """Time a prompt that hits nothing, with prefix reuse and its snapshots off and on."""
-    _off_and_on("reuse", context, generation, tokens, options.device_name(device), "auto", runs, as_json)
+    _off_and_on("reuse", context, generation, tokens, options.device_name(device), RouteName.auto, runs, as_json)
 
 
 @app.command()
@@ -212,7 +212,7 @@ def _off_and_on(
     generation: str,
     tokens: int,
     device: str,
-    route: Literal["auto", "ucx"],
+    route: RouteName,
     runs: int,
     as_json: bool,
 ) -> None:
@@ -223,7 +223,7 @@ def _off_and_on(
     from disagg.bench.prefill import measure
     from disagg.engine.options import Options
 
-    off, on = results = measure(feature, *layouts, tokens, Options(device, route), runs)
+    off, on = results = measure(feature, *layouts, tokens, Options(device=device, route=route), runs)
     if as_json:
         return print(json.dumps({"results": [asdict(result) for result in results]}))
     rows = [

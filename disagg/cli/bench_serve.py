@@ -14,13 +14,14 @@ from disagg.cli.engine import EngineFlags
 from disagg.cli.groups import with_groups
 from disagg.cli.output import print_table
 from disagg.cli.serve import start
+from disagg.engine.flags import BATCH_SIZE
 from disagg.errors import DisaggError
 from transceiver import Layout
 
 if TYPE_CHECKING:
     from disagg.bench.serving.load import Load
 
-_LAYOUT, _BATCH_SIZE = "tp=1", 32
+_LAYOUT = "tp=1"
 
 
 @with_groups
@@ -38,7 +39,7 @@ def serve(
     tokens: Annotated[str, Option(metavar="N[-M]", help="In each prompt. A range is log-uniform.")] = "512",
     max_tokens: Annotated[int, Option(min=2, help="In each answer.")] = 32,
     seed: Annotated[int, Option(help="Fixes the lengths and the arrivals. The prompts' tokens are always new.")] = 0,
-    max_batch_size: options.BatchSize = _BATCH_SIZE,
+    max_batch_size: options.BatchSize = BATCH_SIZE,
     as_json: options.Json = False,
 ) -> None:
     """Time streamed answers from any OpenAI server, or else from a pair of workers and from one that does both."""
@@ -52,7 +53,7 @@ def serve(
         if server != UrlFlags():
             raise DisaggError("a key, a vocabulary, a timeout or a limit is for a running server; give --url too")
         _time_workers(engine, model, Layout.parse(context), Layout.parse(generation), max_batch_size, load, as_json)
-    elif (engine, context, generation, max_batch_size) != (EngineFlags(), _LAYOUT, _LAYOUT, _BATCH_SIZE):
+    elif (engine, context, generation, max_batch_size) != (EngineFlags(), _LAYOUT, _LAYOUT, BATCH_SIZE):
         raise DisaggError("--url starts no workers; leave out their layouts and the engine's options")
     else:
         time_server(server, model, load, as_json)

@@ -8,6 +8,7 @@ from disagg.cli import options
 from disagg.cli.generate import describe_transfer, summary
 from disagg.cli.output import loading, print_table
 from disagg.cli.plan import rank_name
+from disagg.engine.flags import Route, RouteName
 from disagg.errors import DisaggError
 from disagg.sizes import show_size
 from transceiver import Layout
@@ -20,7 +21,7 @@ _SIZES = {"head_dim": 128, "num_key_value_heads": 4, "mamba_head_dim": 64, "ssm_
 def demo(
     context: options.Context = "tp=2",
     generation: options.Generation = "pp=2",
-    route: options.Route = options.RouteName.ucx,
+    route: Route = RouteName.ucx,
     device: options.Device = options.DeviceName.cpu,
 ) -> None:
     """Run a seeded hybrid through two workers, and compare the answer with transformers."""
@@ -34,7 +35,7 @@ def demo(
     from disagg.models.source import open_model
 
     where = options.device_name(device)
-    settings = Options(where, route.value, max_batch_size=1, expected_tokens=(PROMPT_TOKENS + NEW_TOKENS,))
+    settings = Options(device=where, route=route, max_batch_size=1, expected_tokens=(PROMPT_TOKENS + NEW_TOKENS,))
     reference = seeded.build(seeded.SMALL_HYBRID | _SIZES)
     prompt = random.Random(0).choices(range(reference.config.vocab_size), k=PROMPT_TOKENS)
     with tempfile.TemporaryDirectory(prefix="disagg-") as folder:

@@ -16,12 +16,6 @@ class DeviceName(StrEnum):
     cuda = "cuda"
 
 
-class RouteName(StrEnum):
-    auto = "auto"
-    ucx = "ucx"
-    direct = "direct"
-
-
 class EngineName(StrEnum):
     disagg = "disagg"
     vllm = "vllm"
@@ -44,12 +38,8 @@ BatchSize = Annotated[int, Option(min=1, max=4096, help="Requests that a step ha
 Context = Annotated[str, Option(metavar="LAYOUT", help="The context worker's layout: tp=2,pp=2 or layers=20+32.")]
 Generation = Annotated[str, Option(metavar="LAYOUT", help="The generation worker's layout.")]
 Device = Annotated[DeviceName | None, Option(help="Where models and pools live. By default a GPU, if there is one.")]
-Route = Annotated[RouteName, Option(help="auto maps the sender's pool where it can, and uses UCX elsewhere.")]
 StateDtype = Annotated[
     str | None, Option(metavar="DTYPE", help="The recurrent state's. By default the checkpoint's, or float32.")
-]
-BufferSize = Annotated[
-    str | None, Option(metavar="SIZE", help="Each rank's cap on transfer buffers: 256MiB on a GPU, 16MiB on the CPU.")
 ]
 SecretFile = Annotated[
     Path | None, Option(metavar="FILE", help="The cluster secret, or two while they rotate. Or set DISAGG_SECRET.")

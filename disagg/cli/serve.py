@@ -14,6 +14,7 @@ from disagg.cli import options
 from disagg.cli.engine import EngineFlags
 from disagg.cli.groups import with_groups
 from disagg.cli.output import loading
+from disagg.engine.flags import BATCH_SIZE
 from disagg.errors import DisaggError
 from disagg.service import log
 from disagg.service.credentials import read_lines, read_secrets, require_secret
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from disagg.engine.launch import Launch
     from disagg.engine.roles import Role
     from disagg.service.router.api import Api, Limits
+
+_DRAIN_SECONDS = 60
 
 Config = Annotated[
     Path | None, Option(metavar="FILE", help="A YAML file of these settings. DISAGG_* variables serve too.")
@@ -80,8 +83,8 @@ def serve(
     generation: options.Generation,
     http: HttpFlags,
     engine: EngineFlags,
-    max_batch_size: options.BatchSize = 32,
-    drain_timeout: DrainTimeout = 60,
+    max_batch_size: options.BatchSize = BATCH_SIZE,
+    drain_timeout: DrainTimeout = _DRAIN_SECONDS,
     config: Config = None,
 ) -> None:
     """Run both workers and the router on this host."""
@@ -115,9 +118,9 @@ def worker(
     first_gpu: Annotated[int, Option(min=0, help="Ranks take the GPUs in turn, from this one.")] = 0,
     require_transport: Annotated[options.TransportName | None, Option(help="Refuse any slower link.")] = None,
     secret_file: options.SecretFile = None,
-    max_batch_size: options.BatchSize = 32,
+    max_batch_size: options.BatchSize = BATCH_SIZE,
     max_queue: MaxQueue = 256,
-    drain_timeout: DrainTimeout = 60,
+    drain_timeout: DrainTimeout = _DRAIN_SECONDS,
     config: Config = None,
 ) -> None:
     """Run one worker, which serves gRPC. Under torchrun its ranks may span hosts."""
@@ -153,7 +156,7 @@ def router(
     engine: Annotated[options.EngineName, Option(help="What the workers are.")] = options.EngineName.disagg,
     worker_key_file: Annotated[Path | None, Option(metavar="FILE", help="The --api-key of vLLM servers.")] = None,
     secret_file: options.SecretFile = None,
-    drain_timeout: DrainTimeout = 60,
+    drain_timeout: DrainTimeout = _DRAIN_SECONDS,
     config: Config = None,
 ) -> None:
     """Serve OpenAI's completions and chat API from any number of workers."""

@@ -16,6 +16,7 @@ from disagg.engine import graphs, lines
 from disagg.engine import messages as m
 from disagg.engine.context import ContextScheduler
 from disagg.engine.executor import ContextExecutor, Executor, GenerationExecutor
+from disagg.engine.flags import RouteName
 from disagg.engine.generation import GenerationScheduler
 from disagg.engine.host import free_bytes
 from disagg.engine.loop import Loop
@@ -174,9 +175,9 @@ def _inspect(sizing: Sizing, transceiver: Sender | Receiver) -> m.Inspected:
 
 def _settings(model: Model, options: Options, shard: Shard, pipe: Pipe, changed: Callable[[], None]) -> Settings:
     return Settings(
-        options.route,
-        options.buffer_cap(shard),
-        options.transfer_timeout,
+        route=RouteName(options.route).value,
+        buffer_bytes=options.buffer_cap(shard),
+        timeout=options.transfer_timeout,
         host=options.host,
         advertise=options.advertise,
         ports=options.ports,

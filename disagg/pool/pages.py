@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, prod
 
+from disagg.pool import BLOCK_SIZE
 from transceiver import ALIGN_BYTES, Group, Region, Shard, View
 
-BLOCK_SIZE = 16
 _MAX_ROW = 4096
 
 

@@ -51,7 +51,7 @@ class Workers:
         layouts = Layout.parse(context), Layout.parse(generation)
         defaults = {"expected_tokens": (512,) * 8, "max_batch_size": 8, "transfer_timeout": 60}
         model = open_model(str(folder), self.device, self.dtype)
-        return kind(model, *layouts, Options(self.device, **defaults | options))
+        return kind(model, *layouts, Options(device=self.device, **defaults | options))
 
     def prompt(self, tokens, seed=0):
         return random.Random(seed).choices(range(211), k=tokens)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from disagg.engine.flags import Flags
 from disagg.errors import DisaggError
 from disagg.service.credentials import read_secrets, require_secret
 from disagg.sizes import parse_ports, parse_size
@@ -29,7 +30,7 @@ _KEYS: dict[str, tuple[str, tuple[type, ...], Callable[[Any], Any]]] = {
 
 def read_settings(config: Any) -> Settings:
     _refuse_unchecked(config)
-    given: dict[str, Any] = {"timeout": 600.0, "lease": 30.0}
+    given: dict[str, Any] = {"timeout": Flags.transfer_timeout, "lease": 30.0}
     for key, value in config.kv_transfer_config.kv_connector_extra_config.items():
         if (name := key.replace("-", "_")) not in _KEYS:
             near = difflib.get_close_matches(name, _KEYS, 1, 0)[0]
