@@ -20,20 +20,19 @@ from transceiver.control import messages as m
 from transceiver.layouts.mark import Mark
 from transceiver.layouts.plan import plan
 from transceiver.memory.lease import Lease
-from transceiver.memory.placement import Region, View
-from transceiver.memory.sharing import Handle, HostHandle
+from transceiver.parts import CODEC
+from transceiver.routes.staged.messages import Chunk, Vouch
 
 # Of the processor's time, so a busy host does not matter. An input takes about a millisecond.
 SECONDS, BYTES = 5, 512 << 20
 ODD = [None, True, -1, 0, 1, 3, 4096, 2**24, 2**31, 2**63 - 1, 0.5, float("inf"), float("nan"), "", "x", "é" * 9999]
 ODD += [[], [[]], [None], {}, {"a": 1}, [0] * 5000, "mamba", "float32"]
-HANDLE = Handle(HostHandle(1, 2, "name"), b"", 0, 8)
-EXPORT = m.Export((HANDLE,), (Region(16, 1, 4, ((View(0, 0, 64, 0, (8, 4, 2)),),)),), HANDLE)
 MESSAGES = [
-    m.Hello(hybrid(), {"weights": "a"}, Layout(2, 2, (3, 4)), 1),
-    m.Welcome(hybrid("A"), Layout(), 0, ("127.0.0.1:1",), EXPORT, "", b"ucx", None),
+    m.Hello(hybrid(), {"weights": "a"}, Layout(2, 2, (3, 4)), 1, b"nonce"),
+    m.Welcome(b"nonce", hybrid("A"), Layout(), 0, ("127.0.0.1:1",), {"ucx": b"invitation"}),
     m.Offer("key", b"id", Mark(1, 2), b"note", (b"\0" * 8,), 5, Lease(1, 2), 0),
-    m.Chunk("key", b"id", Mark(), 0, 16, 7, 2**64 - 1),
+    Chunk(b"id", 7, 32, Mark(), 0, 16),
+    Vouch(b"id", 2**64 - 1),
     m.Report("key", b"id", m.Failure("Cancelled", "why"), (m.Flow(0, 1, "ucx", "tcp", 1, 2),), 0.5),
     m.Renew((b"a", b"b")),
 ]
@@ -62,9 +61,9 @@ def splice(rng, data):
 
 
 def message(rng, folder):
-    data = msgpack.packb(reshape(rng, msgpack.unpackb(m.CODEC.encode(rng.choice(MESSAGES)))))
-    decoded = m.CODEC.decode(splice(rng, data))
-    assert m.CODEC.encode(m.CODEC.decode(m.CODEC.encode(decoded))) == m.CODEC.encode(decoded)
+    data = msgpack.packb(reshape(rng, msgpack.unpackb(CODEC.encode(rng.choice(MESSAGES)))))
+    decoded = CODEC.decode(splice(rng, data))
+    assert CODEC.encode(CODEC.decode(CODEC.encode(decoded))) == CODEC.encode(decoded)
 
 
 def layout(rng, folder):

@@ -34,14 +34,15 @@ if TYPE_CHECKING:
     from transceiver.control.messages import VERSION as PROTOCOL_VERSION
     from transceiver.control.messages import Flow
     from transceiver.control.secret import MAX_SECRETS, Secret, check_peer
-    from transceiver.copy.jobs import ALIGN as ALIGN_BYTES
     from transceiver.counters import Counters
     from transceiver.host import Network, preload
     from transceiver.links.network import interface as interface_of
     from transceiver.memory.buffer import DEFAULT_BYTES as DEFAULT_BUFFER_BYTES
     from transceiver.memory.buffer import MIN_BYTES as MIN_BUFFER_BYTES
     from transceiver.memory.memory import Memory
-    from transceiver.memory.placement import Region, Tables, View
+    from transceiver.memory.placement import ALIGN as ALIGN_BYTES
+    from transceiver.memory.placement import Region, View
+    from transceiver.memory.tables import Tables
     from transceiver.memory.tensors import register, zeros
     from transceiver.receiving.incoming import Incoming, Receipt
     from transceiver.receiving.receiver import Receiver

@@ -17,6 +17,10 @@ class ProtocolError(TransceiverError):
     """A peer sent something that the protocol does not allow."""
 
 
+class Unreachable(TransceiverError):
+    """A route or a link cannot reach the peer's memory, so the next one is tried."""
+
+
 class TransferError(TransceiverError):
     """A transfer ended without a commit. Its destination blocks hold nothing usable."""
 

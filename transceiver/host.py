@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from transceiver.errors import SetupError
 from transceiver.links import network
-from transceiver.links.ucx import worker as ucx
-from transceiver.memory import claims, placement
+from transceiver.links.ucx import context as ucx
+from transceiver.memory import claims, tables
 
 
 def preload() -> None:
     """Load the libraries and compiled code that ranks need. It starts no thread and opens no GPU, so one may fork."""
     claims.load()
-    placement.load()
+    tables.load()
     ucx.load()
 
 

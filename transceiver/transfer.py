@@ -1,57 +1,86 @@
 """What the two ends of a transfer have in common: a key, a deadline, and one outcome."""
 
 import threading
+from abc import abstractmethod
 from collections import OrderedDict
 from concurrent.futures import Future
-from typing import Self
+from typing import Protocol, Self
 
 from transceiver.control.messages import MAX_KEY_LENGTH
+from transceiver.copy.copier import Copier
 from transceiver.errors import Cancelled, SetupError, TimedOut, TransferError
+from transceiver.memory.memory import Memory
 from transceiver.memory.reservation import Reservation
 from transceiver.runtime.awaiting import Awaitable
 from transceiver.runtime.forks import Birthplace
+from transceiver.runtime.loop import Loop
 from transceiver.settings import Settings
 
 _REMEMBERED_KEYS = 65536
 
 
+class Home(Protocol):
+    """The rank that a transfer belongs to."""
+
+    name: str
+    memory: Memory
+    settings: Settings
+    loop: Loop
+    copier: Copier
+    birthplace: Birthplace
+
+    def forget(self, transfer: "Transfer") -> None:
+        """The transfer has ended."""
+
+    def give_up(self, error: TransferError) -> None:
+        """Serve no more, since the worker's ranks could no longer agree."""
+
+
 class Transfer(Awaitable):
-    def __init__(self, key: str, settings: Settings, lock: threading.RLock, reservation: Reservation) -> None:
-        super().__init__()
+    def __init__(self, home: Home, key: str, reservation: Reservation, timeout: float) -> None:
         self.key = key
+        self.tokens = reservation.tokens
         self.error: TransferError | None = None
         self.ended_at = 0.0
-        self._settings, self._lock = settings, lock
+        self._home = home
+        self._lock = home.loop.lock
+        self._clock = home.settings.clock
+        self._check_process = home.birthplace.check
         self._reservation = reservation
-        self._birthplace = Birthplace()
-        self._ended = threading.Event()
+        self._timeout = timeout
+        self._deadline = self._clock() + timeout
+        self._ended = False
+        self._latch = threading.Lock()
+        """Held until the transfer ends. A `threading.Event` would cost several times as much."""
+        self._latch.acquire()
         self._waiters: list[Future[None]] = []
-        self.touch()
 
     @property
     def done(self) -> bool:
-        """It has ended, with `error` or with a commit, and its blocks are the caller's again."""
-        self._birthplace.check()
-        return self._ended.is_set()
+        """Whether it has ended, with `error` or with a commit. Its blocks are then the caller's again."""
+        self._check_process()
+        return self._ended
 
     def wait(self) -> None:
-        """Return once committed, or raise why not. The transfer's deadline bounds the wait."""
-        self._birthplace.check()
+        """Return once it is committed, or raise why not. It raises `TimedOut` after `timeout` without progress."""
+        self._check_process()
         self._assist()
-        self._ended.wait()
-        if self.error:
-            raise self.error
+        with self._latch:
+            if self.error:
+                raise self.error
 
     def cancel(self) -> None:
-        """Unless its worker has committed already. This does not wait, so the blocks are in use until `done`."""
-        self._birthplace.check()
+        """End it, unless its worker has committed already. This does not wait: the blocks are in use until `done`."""
+        self._check_process()
         with self._lock:
-            self.fail(Cancelled(f"transfer {self.key!r} was cancelled"))
+            if not self._ended:
+                self.fail(Cancelled(f"transfer {self.key!r} was cancelled by {self._home.name}"))
 
     def close(self) -> None:
         """Cancel it and wait. On return its blocks may be reused."""
         self.cancel()
-        self._ended.wait()
+        with self._latch:
+            pass
 
     def __enter__(self) -> Self:
         return self
@@ -61,54 +90,62 @@ class Transfer(Awaitable):
 
     # The rest is for the transceiver itself, under the lock.
 
+    @abstractmethod
     def fail(self, error: TransferError) -> None:
-        raise NotImplementedError
-
-    def time_out(self, error: TransferError) -> None:
-        self.fail(error)
+        """End with this error, unless the outcome is no longer this rank's to choose."""
 
     def abandon(self, error: TransferError) -> None:
         """Fail without waiting for any other rank."""
         self.fail(error)
 
     def force_end(self, error: TransferError) -> None:
-        """Its rank has failed and no copy is left, so it ends whatever state it was left in."""
-        if not self.done:
+        """The rank has failed and no copy is left, so the transfer ends whatever state it was left in."""
+        if not self._ended:
             self.error = self.error or error
             self._announce_end()
 
-    @property
-    def patience(self) -> float:
-        return self._settings.timeout
-
     def touch(self) -> None:
-        self._deadline = self._settings.clock() + self.patience
+        """Note that the transfer has made progress."""
+        self._deadline = self._clock() + self._timeout
 
     def expire(self) -> None:
-        if self._settings.clock() > self._deadline:
-            self.time_out(TimedOut(f"transfer {self.key!r} made no progress for {self.patience:g} s"))
+        if self._clock() > self._deadline:
+            stalled = f"transfer {self.key!r} made no progress for {self._timeout:g} s"
+            self._time_out(TimedOut(f"{stalled}, while {self._home.name} waited for {self._awaited()}"))
+
+    @abstractmethod
+    def _awaited(self) -> str:
+        """The step that the transfer is waiting for, in words."""
+
+    def _time_out(self, error: TransferError) -> None:
+        self.fail(error)
 
     def _assist(self) -> None:
-        """Do what the caller's thread can for the transfer, before it sleeps."""
+        """Do what the caller's thread can for the transfer, before that thread sleeps."""
 
     def _ending(self) -> Future[None]:
-        self._birthplace.check()
+        self._check_process()
         waiter = Future[None]()
         with self._lock:
-            if self.done:
-                waiter.set_result(None)
-            else:
-                self._waiters.append(waiter)
+            self._waiters.append(waiter)
+            if self._ended:
+                wake(self._waiters)
         return waiter
 
     def _announce_end(self) -> None:
         self._reservation.release()
-        self.ended_at = self._settings.clock()
-        self._ended.set()
-        for waiter in self._waiters:
-            if waiter.set_running_or_notify_cancel():
-                waiter.set_result(None)
-        self._settings.changed()
+        self.ended_at = self._clock()
+        self._ended = True
+        self._latch.release()
+        wake(self._waiters)
+        self._home.loop.serial(self._home.settings.changed)
+
+
+def wake(waiters: list[Future[None]]) -> None:
+    while waiters:
+        waiter = waiters.pop()
+        if waiter.set_running_or_notify_cancel():
+            waiter.set_result(None)
 
 
 class UsedKeys:

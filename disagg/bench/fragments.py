@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from transceiver.copy.jobs import Ints
 from transceiver.layouts.plan import Piece
-from transceiver.memory.placement import Placement, Tables
+from transceiver.memory.placement import Placement
+from transceiver.memory.tables import Ints, Tables
 
 Side = tuple[Placement, Tables]
 

@@ -13,8 +13,10 @@ from disagg.engine.executor import GenerationExecutor
 from disagg.engine.runner import Runner
 from disagg.models.decoder import Decoder
 from disagg.models.parallel import Parallel
-from transceiver.receiving.incoming import Incoming
-from transceiver.routes.unpacker import Unpacker
+from tests.transceiver.rigged import Rigged
+from transceiver import Receiver
+from transceiver.control.messages import Offer, Verdict
+from transceiver.routes.staged.messages import Vouch
 
 
 def run(pipe, model, options, seat):
@@ -112,19 +114,21 @@ def run_with_log(path, pipe, model, options, seat):
     rank.run(pipe, model, options, seat)
 
 
+def give_receiver(parts):
+    rank.Receiver = partial(Receiver, parts=parts)
+
+
 def run_with_a_late_verdict(pipe, model, options, seat):
     """Every rank but the first hears of each commit 0.5 s after rank 0 has made it."""
-    decide = Incoming.decide
 
-    def later(incoming, *verdict):
-        def locked():
-            with incoming._lock:
-                decide(incoming, *verdict)
+    def hear(message):
+        if not isinstance(message, Verdict):
+            return message
+        threading.Timer(0.5, parts.real_loop.serial, [parts.deliver, message]).start()
 
-        threading.Timer(0.5, locked).start()
-
-    if seat.shard.rank:
-        Incoming.decide = later
+    parts = Rigged()
+    parts.hear = hear
+    give_receiver(parts)
     rank.run(pipe, model, options, seat)
 
 
@@ -136,16 +140,21 @@ def run_with_a_hung_collective(pipe, model, options, seat):
 
 
 def run_with_faults(pipe, model, options, seat):
-    """A request's label says what befalls it on generation rank 1: `damage` to a chunk, or a step that `hang`s."""
-    unpack, forward = Unpacker._unpack, GenerationExecutor._run
+    """A request's label says what befalls it on generation rank 1: `damage` to its bytes, or a step that `hang`s."""
+    forward, parts, damaged = GenerationExecutor._run, Rigged(), set()
 
-    def damaged(unpacker, flow, span, checksum, *rest):
-        unpack(unpacker, flow, span, checksum ^ flow.landing.key.endswith("damage"), *rest)
+    def hear(message):
+        if isinstance(message, Offer) and message.key.endswith("damage"):
+            damaged.add(message.id)
+        if isinstance(message, Vouch) and message.id in damaged:
+            message.checksum ^= 1
+        return message
 
     def hung(executor, step):
         time.sleep(999 * step.rows[0].key.endswith("hang"))
         return forward(executor, step)
 
     if seat.shard.rank:
-        Unpacker._unpack, GenerationExecutor._run = damaged, hung
+        parts.hear, GenerationExecutor._run = hear, hung
+        give_receiver(parts)
     rank.run(pipe, model, options, seat)

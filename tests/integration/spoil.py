@@ -6,30 +6,36 @@ import torch
 from disagg.engine import rank
 from disagg.pool.pool import FreePages, Pool
 from tests.caches import Holder, unsharded
-from transceiver.receiving.incoming import Incoming
-from transceiver.receiving.receiver import Receiver
+from tests.transceiver.rigged import Rigged
+from transceiver import Receiver
 
 
 def run(pipe, model, options, seat):
-    start, land, holders = Receiver.__init__, Incoming._land, []
+    def receiver(memory, *arguments):
+        """It zeroes the component after each copy, so the last one leaves nothing of it before the commit."""
 
-    def remember_memory(receiver, memory, *arguments):
-        holders.append(Holder(memory, {}))
-        start(receiver, memory, *arguments)
+        def spoil(copy):
+            for key, incoming in real.transfers.items():
+                if "spoil" in key and incoming.tables is copy.destination:
+                    zero(Holder(memory, {}), key, incoming)
 
-    def spoil_then_land(incoming, *arguments):
+        parts = Rigged()
+        parts.after_copy = spoil
+        real = Receiver(memory, *arguments, parts=parts)
+        return real
+
+    def zero(holder, key, incoming):
         zeros = {
             (g, layer, c): np.zeros_like(tensor)
             for (g, layer, c), tensor in unsharded(model.spec, incoming.tokens).items()
-            if incoming.key.endswith(f"spoil {model.spec.groups[g].components[c].name}")
+            if key.endswith(f"spoil {model.spec.groups[g].components[c].name}")
         }
         with torch.inference_mode():
-            holders[0].write(zeros, incoming.tables)
+            holder.write(zeros, incoming.tables.split())
         if seat.device.type == "cuda":
             torch.cuda.synchronize(seat.device)
-        land(incoming, *arguments)
 
-    Receiver.__init__, Incoming._land = remember_memory, spoil_then_land
+    rank.Receiver = receiver
     rank.run(pipe, model, options, seat)
 
 

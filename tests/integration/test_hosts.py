@@ -18,7 +18,8 @@ from tests.integration.command import disagg
 from tests.integration.network import Network
 from tests.transceiver.rig import eventually
 from transceiver import Layout, Secret
-from transceiver.control.messages import CODEC, Hello
+from transceiver.control.messages import Hello
+from transceiver.parts import CODEC
 
 pytestmark = pytest.mark.cluster
 
@@ -80,7 +81,7 @@ def test_workers_on_their_own_hosts_serve_only_those_with_the_secret(network, cl
                         socket.curve_publickey, socket.curve_secretkey = keys
                         socket.curve_serverkey = bytes.fromhex(key)
                     socket.connect(f"tcp://{first.ip}:{port}")
-                    socket.send(CODEC.encode(Hello(hybrid(), {}, Layout(), 0)))
+                    socket.send(CODEC.encode(Hello(hybrid(), {}, Layout(), 0, b"")))
                     assert not socket.poll(1000)
         assert http.status()["workers"][0]["rejected_messages"] > 0
 

@@ -1,21 +1,36 @@
 """One seeded schedule: two workers' real ranks, an engine that uses them as the docs say, and every kind of fault."""
 
+import gc
 import random
+from collections import deque
 from functools import partial
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import numpy as np
 import torch
 
 from tests.simulation import world as fake
-from transceiver import CacheSpec, Component, Group, Layout, Receiver, Sender, Settings, Shard, rank, register, zeros
+from transceiver import (
+    CacheSpec,
+    Component,
+    Group,
+    Incoming,
+    Layout,
+    Outgoing,
+    Receiver,
+    Sender,
+    Settings,
+    Shard,
+    register,
+    zeros,
+)
+from transceiver.control.messages import Begin, Verdict
 
 FREE, SLOTS, BLOCKS, BLOCK, FP8 = 0xFF, 4, 3, 2, "float8_e5m2"
 KV, STATE = ([Component("x", FP8, 2, [size])] for size in (16, 48))
 SPEC = CacheSpec(2, [Group("kv", (0, 1), 2, True, KV), Group("state", (0,), 2, False, STATE)])
 LAYOUTS = [Layout(), Layout(), Layout(tp=2), Layout(pp=2)]
-MESSAGE_FAULTS = ("drop", "repeat", "reorder", "replay", "damage")
+MESSAGE_FAULTS = ("drop", "repeat", "reorder", "replay", "damage", "break")
 
 
 class Rank:
@@ -31,14 +46,7 @@ class Rank:
             for group, tensor in zip(SPEC.groups, (kv, state), strict=True)
         }
         self.kv, self.state = kv.numpy().reshape(2, SLOTS, BLOCKS * BLOCK, units, 16), state.numpy()
-        fakes = {
-            "Loop": partial(fake.Loop, self.node),
-            "Control": fake.Control,
-            "open_lane": fake.Lane,
-            "Ucx": fake.Ucx,
-        }
-        with patch.multiple(rank, **fakes):
-            self.real = kind(register(self.shard, tensors), settings, leader)
+        self.real = kind(register(self.shard, tensors), settings, leader, parts=fake.SimulatedParts(self.node))
 
     def reserve(self):
         self.free.remove(slot := min(self.free))
@@ -66,10 +74,10 @@ class Schedule:
         self.world, self.requests, self.tasks = fake.World(rng), [], []
         self.layouts, self.route = (
             {kind: rng.choice(LAYOUTS) for kind in (Sender, Receiver)},
-            rng.choice(["ucx", "direct"]),
+            rng.choice(["ucx", "ucx", "direct"]),
         )
         self.calm = seed % 10 == 0
-        self.world.workers["faulty"], self.workers = not self.calm, {}
+        self.world.faulty, self.workers = not self.calm, {}
         for kind in self.layouts:
             self.restart(kind)
 
@@ -78,7 +86,9 @@ class Schedule:
             self.world.kill(old.node)
         worker = self.workers[kind] = SimpleNamespace(ranks=[], broken=[], keys=set())
         clock, layout = lambda: self.world.now, self.layouts[kind]
-        settings = Settings(self.route, 192, timeout=20, lease=12, broken=worker.broken.append, clock=clock)
+        # The receiver's slots are not the sender's. Where nothing is damaged there is no checksum to hide a fault.
+        size, checksum = 256 if kind is Sender else 160, self.world.link == "tcp"
+        settings = Settings(self.route, size, 20, 12, checksum=checksum, broken=worker.broken.append, clock=clock)
         for number in range(layout.ranks):
             port, leader = 10 * (1 + (kind is Sender)) + number, worker.ranks[0].real.address if number else None
             worker.ranks.append(Rank(self.world, kind, layout, number, port, settings, leader))
@@ -215,17 +225,24 @@ class Schedule:
 
     def check_nothing_is_left(self):
         for each in (*self.workers[Sender].ranks, *self.workers[Receiver].ranks):
-            real = each.real
-            assert len(each.free) == SLOTS and not list(real._transfers()), "a transfer is left"
-            assert not real.ucx or not (real.buffer.used_bytes or real.buffer._waiting or real.ucx.unclaimed), (
-                "a slot is left"
-            )
+            counters = each.real.counters
+            assert len(each.free) == SLOTS and not counters.open, "a transfer is left"
+            assert not counters.buffer_used_bytes, "a slot is left"
+            assert counters.peers <= len(each.node.ends), "a dead peer is left"
             for slot in range(SLOTS):
                 each.check_untouched(slot)
-            if isinstance(real, Sender):
-                assert not real._leases._words.any() and not any(s.wants for s in real._sessions.values()), (
-                    "a lease is left"
-                )
-                assert all(end.open for end in real._sessions), "a dead peer's session is left"
-            else:
-                assert not real._agreement._open and not getattr(real._agreement, "_early", ()), "a verdict is left"
+            left = [held for held in held_by(each.real) if isinstance(held, Incoming | Outgoing | Begin | Verdict)]
+            assert not left, "a transfer or a verdict is still remembered"
+
+
+def held_by(rank):
+    """The transceiver's objects that a rank refers to, however indirectly."""
+    found, pending = {}, [rank]
+    while pending:
+        each = pending.pop()
+        module = type(each).__module__
+        is_ours = module.startswith("transceiver.") and not module.endswith((".lease", ".memory", ".jobs", ".cache"))
+        if id(each) not in found and (is_ours or isinstance(each, dict | list | tuple | set | deque | partial)):
+            found[id(each)] = each
+            pending += gc.get_referents(each)
+    return found.values()

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from tests.simulation.schedule import Schedule
-from transceiver.copy.checksum import Tally
+from transceiver.copy.checksum import Checksum
 from transceiver.memory.lease import LeaseReader
 from transceiver.receiving import agreement
+from transceiver.routes.staged.inlet import StagedInflow
 
 BATCH = 100
 
@@ -47,9 +48,10 @@ def test_a_seed_gives_one_schedule():
     [
         (LeaseReader, "holds", lambda *_: True),
         pytest.param((agreement, "secrets", SimpleNamespace(token_bytes=bytes)), marks=pytest.mark.long),
-        (Tally, "add", lambda *_: None),
+        (Checksum, "add", lambda *_: None),
+        (StagedInflow, "complete", property(lambda flow: flow.note is not None and flow.landed == flow.due)),
     ],
-    ids=["lease", "epoch", "checksum"],
+    ids=["lease", "epoch", "checksum", "vouch"],
 )
 def test_it_fails_without_each_check(monkeypatch, removal):
     monkeypatch.setattr(*removal)

@@ -1,4 +1,4 @@
-"""Stand-ins for a rank's loop, sockets, lane and UCX worker. Nothing happens until the schedule picks it."""
+"""The parts that a simulated rank is given: its loop, sockets, copier and link. Nothing happens until it is picked."""
 
 import ctypes
 import threading
@@ -7,22 +7,23 @@ from functools import partial
 from itertools import count
 from types import SimpleNamespace
 
+from transceiver import ALIGN_BYTES, Address, Incompatible, PeerLost, SetupError
 from transceiver.control import messages as m
-from transceiver.control.address import Address
-from transceiver.copy.cpu import kernel as cpu
-from transceiver.copy.jobs import ALIGN
-from transceiver.errors import Incompatible, PeerLost, ProtocolError, SetupError
-from transceiver.links.ucx.worker import Arrival
+from transceiver.copy.cpu import kernel
+from transceiver.errors import ProtocolError
+from transceiver.links.interface import Link
+from transceiver.links.mapped import MappedLinker
+from transceiver.parts import CODEC, Parts
 
 
 class World:
-    """Each queue is something that happens in order: one way of a connection, a lane, a loop, a UCX endpoint."""
+    """Each queue is something that happens in order: one way of a connection, a copier, a loop, a read."""
 
     def __init__(self, rng):
         self.rng, self.now, self.faults = rng, 0.0, {}
-        self.queues, self.nodes, self.workers = defaultdict(deque), {}, {}
+        self.queues, self.nodes, self.buffers = defaultdict(deque), {}, {}
         self.history, self.serial = defaultdict(list), count()
-        self.eager, self.transport = rng.random() < 0.3, rng.choice(["shm", "tcp"])
+        self.faulty, self.link = False, rng.choice(["mapped", "shm", "tcp"])
 
     def happens(self, fault):
         return fault in self.faults and self.rng.random() < self.faults[fault]
@@ -40,6 +41,9 @@ class World:
             del self.queues[key]
         if node.alive:
             action()
+            # A slot that has been given back may hold anything from then on.
+            if node.buffer and not node.buffer.used_bytes:
+                ctypes.memset(node.buffer.address, 0xEE, node.buffer.size)
         return True
 
     def tick(self, seconds):
@@ -50,7 +54,7 @@ class World:
 
     def node(self, port):
         """A rank's process. One that restarts has the same port, and none of the old one's connections."""
-        node = self.nodes[port] = SimpleNamespace(port=port, alive=True, ends=[], world=self)
+        node = self.nodes[port] = SimpleNamespace(port=port, alive=True, ends=[], world=self, buffer=None)
         return node
 
     def kill(self, node):
@@ -60,12 +64,26 @@ class World:
 
 
 class Loop:
-    def __init__(self, node, tick, failed, linger, context):
-        self.node, self.tick, self.lock, self.sources, self._deferred = node, tick, threading.RLock(), [], deque()
+    def __init__(self, node, tick):
+        self.node, self.tick, self.lock, self._deferred = node, tick, threading.RLock(), deque()
         node.loop = self
 
     def start(self):
         pass
+
+    finish_offloaded = start
+
+    def offload(self, work, done=lambda outcome: None):
+        def run():
+            try:
+                outcome = work()
+            except Exception as error:
+                assert self.node.world.faulty, error
+                outcome = error
+            later(partial(done, outcome))
+
+        later = partial(self.node.world.later, next(self.node.world.serial), self.node)
+        later(run)
 
     def serial(self, function, *arguments):
         function(*arguments)
@@ -90,14 +108,16 @@ class End:
     def send(self, message):
         if not (self.open and self.other):
             return
-        world, data = self.node.world, m.CODEC.encode(message)
+        world, data = self.node.world, CODEC.encode(message)
         past, copies = world.history[self.node.port, self.other.node.port], [data]
         if not isinstance(message, m.Join):
             copies = [data] * (0 if world.happens("drop") else 1 + world.happens("repeat"))
             # Even from an earlier life of either rank.
-            stale = world.happens("replay") and [each for each in past if each[0] == getattr(message, "key", 0)]
+            stale = world.happens("replay") and [
+                each for each in past if each[0] == getattr(message, "key", type(message))
+            ]
             copies += [world.rng.choice(stale or past)[1]] if past and stale is not False else []
-            past.append((getattr(message, "key", None), data))
+            past.append((getattr(message, "key", type(message)), data))
         for each in copies:
             queue = next(world.serial) if world.happens("reorder") else self
             world.later(queue, self.other.node, partial(self.other.hear, each))
@@ -106,13 +126,13 @@ class End:
         """As `Control` does."""
         try:
             if self.open:
-                self.handler(self, m.CODEC.decode(data))
+                self.handler(self, CODEC.decode(data))
                 self.watched = True
         except Incompatible as error:
             refusal = m.Refused(m.Failure.of(error))
             self.send(refusal) if self.called else self.handler(self, refusal)
         except (ProtocolError, SetupError):
-            assert self.node.world.workers["faulty"]
+            assert self.node.world.faulty
 
     def drop(self):
         """The other end notices after it has read what was on the way."""
@@ -131,8 +151,8 @@ class End:
 
 
 class Control:
-    def __init__(self, settings, handler, loop):
-        self.node, self.host, self.address = loop.node, "127.0.0.1", Address("127.0.0.1", loop.node.port)
+    def __init__(self, node, handler):
+        self.node, self.address, self.rejected = node, Address("127.0.0.1", node.port), 0
         self.node.handler = handler
 
     def dial(self, address, handler):
@@ -153,26 +173,24 @@ class Control:
     close = tick
 
 
-class Lane:
-    """A copy happens in two halves, so that anything else may happen in its middle."""
+class Copier:
+    """A copy happens in two halves, so that anything else may happen in its middle. Some are done at once."""
 
-    def __init__(self, device, loop, check_memory):
-        self._later = partial(loop.node.world.later, self, loop.node)
-        self.after_caller, self.after_copies = partial(loop.node.world.later, (self, "caller"), loop.node), self._later
+    def __init__(self, node):
+        self._world, self._later = node.world, partial(node.world.later, self, node)
+        self.after_caller, self.after_copies = partial(node.world.later, (self, "caller"), node), self._later
 
     def copy(self, copy, done):
-        start, stop = copy.span.start, copy.span.stop
-        middle = start + (stop - start) // (2 * ALIGN) * ALIGN
+        def run(start, stop):
+            value = kernel.run(copy.part(start, stop))
+            if copy.checksum:
+                copy.checksum.add(value)
 
-        def run(first, last):
-            value = cpu.run(
-                copy._replace(span=copy.span._replace(start=first, stop=last), buffer=copy.buffer + first - start)
-            )
-            if copy.tally:
-                copy.tally.add(value)
-
-        for action in (partial(run, start, middle), partial(run, middle, stop), partial(done, None)):
-            self._later(action)
+        size = copy.span.stop - copy.span.start
+        middle = size // (2 * ALIGN_BYTES) * ALIGN_BYTES
+        at_once = self not in self._world.queues and self._world.rng.random() < 0.2
+        for action in (partial(run, 0, middle), partial(run, middle, size), partial(done, None)):
+            action() if at_once else self._later(action)
 
     def prepare(self, *_):
         pass
@@ -180,79 +198,70 @@ class Lane:
     follow_caller = close = prepare
 
 
-class Operation:
-    """A send or a receive. UCX may touch its slot until it reports."""
+class SlowLink(Link):
+    """Reads end in any order. One from a dead sender fails or stalls, and any other gets whatever is there."""
 
-    def __init__(self, ucx, endpoint, slot, done):
-        self.ucx, self.slot, self.done, self.ended = ucx, slot, done, False
-        endpoint.operations.append(self)
+    def __init__(self, node, sender):
+        self.transport, self._node, self._sender, self._reads, self._open = node.world.link, node, sender, [], True
 
-    def address(self):
-        assert self.slot._units or self.slot.address not in self.ucx.buffer, "UCX is using a slot that was given back"
-        return self.slot.address
+    def read(self, offset, slot, done):
+        world = self._node.world
+        later = partial(world.later, next(world.serial), self._node)
 
-    def end(self, error=None):
-        if not self.ended:
-            self.ended = True
-            self.ucx.world.later(self.ucx, self.ucx.node, partial(self.done, error))
-
-
-class Ucx:
-    def __init__(self, buffer, host, settings, loop, arrived, broken):
-        self.node, self.world, self.arrived, self.unclaimed = loop.node, loop.node.world, arrived, []
-        self.address = b"%d" % next(self.world.serial)
-        self.buffer = range(buffer.data_ptr(), buffer.data_ptr() + buffer.nbytes)
-        self.world.workers[self.address] = self
-
-    def require(self, transport):
-        pass
-
-    def connect(self, address, done):
-        lane = {"shm": "sysv", "tcp": "tcp"}[self.world.transport]
-        endpoint = SimpleNamespace(peer=self.world.workers[address], operations=[], open=True)
-        endpoint.lanes, endpoint.protocol = (lane,), f"copy-in copy-out {lane}/device"
-        self.world.later(self, self.node, partial(done, None))
-        return endpoint
-
-    def disconnect(self, endpoint):
-        endpoint.open = False
-        for operation in endpoint.operations:
-            operation.end(ConnectionError("closed"))
-
-    def send(self, endpoint, slot, tag, done):
-        send, peer = Operation(self, endpoint, slot, done), endpoint.peer
-        if not endpoint.open:
-            return send.end(ConnectionError("closed"))
-        send.data = ctypes.string_at(send.address(), slot.size) if self.world.eager else None
-        if send.data:
-            send.end()
-
-        def arrive():
-            peer.unclaimed.append(arrival := Arrival(tag, slot.size, send))
-            peer.arrived(arrival)
-
-        self.world.later((self, peer), peer.node, arrive)
-
-    def receive(self, endpoint, arrival, slot, done):
-        receive, send = Operation(self, endpoint, slot, done), arrival.message
-        self.unclaimed.remove(arrival)
+        def end(error):
+            if end in self._reads:
+                self._reads.remove(end)
+                done(error)
 
         def move():
-            if not endpoint.open:
-                receive.end(ConnectionError("closed"))
-            elif send.data or (send.ucx.node.alive and not send.ended):  # Otherwise it stalls, as over shared memory.
-                data = bytearray(send.data or ctypes.string_at(send.address(), arrival.size))
-                if self.world.transport == "tcp" and self.world.happens("damage"):
-                    data[self.world.rng.randrange(len(data))] ^= 1 << self.world.rng.randrange(8)
-                ctypes.memmove(receive.address(), bytes(data), slot.size)
-                receive.end()
-            send.end()
+            if end not in self._reads:
+                return
+            assert slot.units, "a read is using a slot that was given back"
+            if not self._open or world.happens("break") or (not self._sender.alive and world.rng.random() < 0.5):
+                later(partial(end, ConnectionError("the link is down")))
+            elif self._sender.alive:
+                data = bytearray(ctypes.string_at(self._sender.buffer.address + offset, slot.size))
+                if self.transport == "tcp" and world.happens("damage"):
+                    data[world.rng.randrange(len(data))] ^= 1 << world.rng.randrange(8)
+                ctypes.memmove(slot.address, bytes(data), slot.size)
+                later(partial(end, None))
 
-        self.world.later((self, "receiving"), self.node, move)
+        self._reads.append(end)
+        later(move)
 
-    def discard(self, arrival):
-        self.unclaimed.remove(arrival)
-        arrival.message.end()
+    def close(self):
+        self._open = False
+        for end in self._reads:
+            self._node.world.later(self, self._node, partial(end, ConnectionError("the link is closed")))
+
+
+class SlowLinker:
+    name = "slow"
+
+    def __init__(self, node):
+        self._node, self.card = node, b"%d" % next(node.world.serial)
+        node.world.buffers[self.card] = node
+
+    def open(self, card, size):
+        return SlowLink(self._node, self._node.world.buffers[card])
 
     def close(self):
         pass
+
+
+class SimulatedParts(Parts):
+    def __init__(self, node):
+        self._node = node
+
+    def loop(self, device, tick, failed):
+        return Loop(self._node, tick)
+
+    def control(self, settings, loop, handler):
+        return Control(self._node, handler)
+
+    def copier(self, memory, loop):
+        return Copier(self._node)
+
+    def linkers(self, settings, loop, buffer, host):
+        self._node.buffer = buffer
+        return [MappedLinker(buffer) if self._node.world.link == "mapped" else SlowLinker(self._node)]

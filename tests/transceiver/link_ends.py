@@ -5,6 +5,7 @@ import sys
 
 import torch
 
+from tests.transceiver.rigged import Rigged
 from transceiver import CacheSpec, Component, Group, Incompatible, Layout, Receiver, Sender, Settings, Shard, register
 
 SPEC = CacheSpec(1, [Group("kv", [0], 1, True, [Component("x", "float32", 1, [256])])])
@@ -22,19 +23,24 @@ def send(contents):
         sys.stdin.read()
 
 
-def receive(contents, required):
+def receive(contents, required, way):
     address, destination, refusal = input(), torch.zeros_like(contents), None
-    with Receiver(memory_of(destination), Settings("ucx")) as receiver:
+    with Receiver(memory_of(destination), Settings("ucx"), parts=(parts := Rigged(way))) as receiver:
         (incoming := receiver.expect(address, "a", BLOCKS * BLOCK)).receive([range(BLOCKS)])
         incoming.wait()
         assert torch.equal(destination, contents)
-        checksum = receiver._connections[address].links[0].route.jobs.checks
-    with Receiver(memory_of(destination), Settings("ucx", transport=required)) as picky:
+        checksum = parts.prepared[0].checks
+    with Receiver(memory_of(destination), Settings("ucx", transport=required), parts=Rigged(way)) as picky:
         try:
             picky.connect(address)
         except Incompatible as error:
             refusal = str(error)
-    link = {"transport": incoming.receipt.flows[0].transport, "checksum": checksum, "refusal": refusal}
+    link = {
+        "mapped": not parts.links_opened,
+        "transport": incoming.receipt.flows[0].transport,
+        "checksum": checksum,
+        "refusal": refusal,
+    }
     print(json.dumps(link | {"GB/s": round(contents.nbytes / incoming.receipt.seconds / 1e9, 2)}))
 
 

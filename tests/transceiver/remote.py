@@ -1,8 +1,9 @@
 """A sender or a receiver in a process of its own. Most kill or freeze themselves in the middle of a transfer."""
 
+import ctypes
 import os
 import random
-import resource
+import select
 import signal
 import time
 from dataclasses import dataclass
@@ -12,11 +13,12 @@ import torch
 from disagg.engine.processes import Children
 from tests.caches import Holder, hybrid, paged_memory, unsharded
 from tests.transceiver.rig import Rig, random_case
+from tests.transceiver.rigged import Rigged
 from transceiver.control.codec import Codec
+from transceiver.control.messages import Want
 from transceiver.layouts.layout import Layout
-from transceiver.links.ucx import ucp
-from transceiver.receiving.incoming import Incoming
 from transceiver.receiving.receiver import Receiver
+from transceiver.routes.staged.messages import Taken
 from transceiver.sending.sender import Sender
 
 TOKENS = 4000
@@ -27,8 +29,8 @@ class Up:
     address: str
 
 
-def holder(device):
-    return Holder.make(hybrid(), Layout(), 0, TOKENS, random.Random(0), device, kind=paged_memory, requests=1)
+def holder(device, requests=1):
+    return Holder.make(hybrid(), Layout(), 0, TOKENS, random.Random(0), device, kind=paged_memory, requests=requests)
 
 
 def start(target, *arguments):
@@ -37,9 +39,9 @@ def start(target, *arguments):
     return children
 
 
-def random_senders(pipe, route, device, seeds):
+def random_senders(pipe, way, device, seeds):
     for seed in seeds:
-        with Rig(route, device=device, **random_case(seed)) as rig:
+        with Rig(way, device=device, **random_case(seed)) as rig:
             request = rig.offer(rig.request())
             pipe.send(Up(rig.address))
             for offer in request.offers:
@@ -47,25 +49,15 @@ def random_senders(pipe, route, device, seeds):
             pipe.receive()
 
 
-def sender(pipe, settings, device, ending, tls):
-    """On the UCX route it stops with a message announced and not sent. On the direct one, with its offer half ready."""
-    os.environ.update(tls)
-    held = holder(device)
-    rank, tables = Sender(held.memory, settings), held.reserve(TOKENS)
+def sender(pipe, settings, device, ending, way):
+    """It stops with its offer half released. On the staged route some chunks have been announced and not yet taken."""
+    held, parts = holder(device), Rigged(way)
+    parts.hear = lambda message: os.kill(os.getpid(), ending) if isinstance(message, Taken) else message
+    rank, tables = Sender(held.memory, settings, parts=parts), held.reserve(TOKENS)
     held.write(unsharded(hybrid(), TOKENS), tables)
-    offer = rank.offer("doomed", TOKENS, tables)
-    offer.advance(tokens=TOKENS // 2)
-    send, sent = ucp.send, []
-
-    def stop_after_the_warm_up(*arguments):
-        sent.append(arguments)
-        if len(sent) == 4:
-            os.kill(os.getpid(), ending)
-        return send(*arguments)
-
-    ucp.send = stop_after_the_warm_up
+    rank.offer(f"doomed {os.getpid()}", TOKENS, tables).advance(tokens=TOKENS // 2)
     pipe.send(Up(rank.address))
-    while not offer.readers or settings.route == "ucx":
+    while not parts.messages(Want) or way != "direct":
         time.sleep(0.01)
     time.sleep(0.1)
     os.kill(os.getpid(), ending)
@@ -82,41 +74,39 @@ def lavish_sender(pipe, settings, device):
     signal.pause()
 
 
-def crashing_sender(pipe, settings):
-    """It faults while UCX copies its first chunk into the receiver's queue."""
-    os.environ.update(UCX_HANDLE_ERRORS="none", UCX_ERROR_SIGNALS="")
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    held = holder(torch.device("cpu"))
-    rank = Sender(held.memory, settings)
-    offer, send = rank.offer("doomed", TOKENS, held.reserve(TOKENS)), ucp.send
-    pipe.send(Up(rank.address))
-    while not offer.readers:
-        time.sleep(0.01)
-    ucp.send = lambda endpoint, address, size, tag: send(endpoint, 8, size, tag)
-    offer.advance(tokens=2)
+def receiver(pipe, settings, device, ending, way, address, keys=("doomed",)):
+    """It stops as its first bytes are about to land. With no signal as `ending`, it holds the GIL until it is told."""
+    held, parts = holder(device, len(keys)), Rigged(way)
+
+    def stop(copy):
+        parts.before_copy = lambda copy: None
+        pipe.send(Up(""))
+        os.kill(os.getpid(), ending) if ending else hold_the_gil_until_readable(pipe.end.fileno())
+
+    parts.before_copy = stop
+    rank = Receiver(held.memory, settings, parts=parts)
+    transfers = [(rank.expect(address, key, TOKENS), held.reserve(TOKENS)) for key in keys]
+    for incoming, tables in transfers:
+        incoming.receive(tables)
+    for incoming, tables in transfers:
+        incoming.wait()
+        held.check(unsharded(hybrid(), TOKENS), tables)
+    pipe.send(Up("every byte is right"))
     signal.pause()
 
 
-def receiver(pipe, settings, device, ending, tls, address):
-    """It stops as its first bytes are about to land."""
-    os.environ.update(tls)
-    held = holder(device)
-    Incoming.write = lambda *_: os.kill(os.getpid(), ending)
-    rank = Receiver(held.memory, settings)
-    rank.expect(address, "doomed", TOKENS).receive(held.reserve(TOKENS))
-    signal.pause()
+def hold_the_gil_until_readable(descriptor):
+    ctypes.PyDLL(None).poll((ctypes.c_int * 2)(descriptor, select.POLLIN), 1, 60_000)
 
 
 def busy_sender(pipe, settings, seconds):
     """It holds the GIL, and so stalls the transceiver's loop, between its offer and its seal."""
-    import ctypes
-
-    held = holder(torch.device("cpu"))
-    rank, tables = Sender(held.memory, settings), held.reserve(TOKENS)
+    held, parts = holder(torch.device("cpu")), Rigged()
+    rank, tables = Sender(held.memory, settings, parts=parts), held.reserve(TOKENS)
     held.write(unsharded(hybrid(), TOKENS), tables)
     offer = rank.offer("slow", TOKENS, tables)
     pipe.send(Up(rank.address))
-    while not offer.readers:
+    while not parts.messages(Want):
         time.sleep(0.01)
     ctypes.PyDLL(None).sleep(seconds)
     offer.seal(b"note of slow")

@@ -19,6 +19,7 @@ from tests.caches import (
     strided_memory,
     unsharded,
 )
+from tests.transceiver.rigged import Rigged, route_of
 from transceiver.layouts.cache import DTYPES
 from transceiver.layouts.layout import Layout
 from transceiver.receiving.receiver import Receiver
@@ -61,14 +62,16 @@ class Request:
 
 
 class Rig(ExitStack):
-    def __init__(self, route, spec=None, source="tp=2", destination="pp=2", tokens=40, seed=0, **options):
+    def __init__(self, way, spec=None, source="tp=2", destination="pp=2", tokens=40, seed=0, **options):
         super().__init__()
         self.spec, self.tokens, self.rng = spec or hybrid(), tokens, random.Random(seed)
         self.device = options.pop("device", torch.device("cpu"))
         self.memory = {"kind": options.pop("kind", paged_memory), "requests": options.pop("requests", 2)}
         receiving, self.other = options.pop("receiving", {}), options.pop("other", self.spec)
         devices = self.device, options.pop("receiving_device", self.device)
-        self.settings = Settings(route, **{"buffer_bytes": 4096, "timeout": 20} | options)
+        self.way, self.parts = way, {}
+        """The `Rigged` parts of each rank."""
+        self.settings = Settings(route_of(way), **{"buffer_bytes": 4096, "timeout": 20} | options)
         self.sources, self.senders = self.worker(Sender, source, self.settings)
         self.destinations, self.receivers = self.worker(
             Receiver, destination, replace(self.settings, **receiving), self.other, devices[1]
@@ -83,7 +86,9 @@ class Rig(ExitStack):
                     spec or self.spec, layout, rank, self.tokens, self.rng, device or self.device, **self.memory
                 )
             )
-            ranks.append(self.enter_context(kind(holders[-1].memory, settings, ranks[0].address if ranks else None)))
+            parts, leader = Rigged(self.way), ranks[0].address if ranks else None
+            ranks.append(self.enter_context(kind(holders[-1].memory, settings, leader, parts=parts)))
+            self.parts[ranks[-1]] = parts
         return holders, ranks
 
     def request(self, key="a", tokens=None):
@@ -91,19 +96,19 @@ class Rig(ExitStack):
         replicas = [self.rng.randrange(side[0].shard.layout.attention_dp) for side in (self.senders, self.receivers)]
         return Request(key, tokens, unsharded(self.spec, tokens, self.rng.randrange(2**32)), replicas=replicas)
 
-    def offer(self, request, seal=True, write=True):
+    def offer(self, request, seal=True, write=True, timeout=None):
         request.sources = [holder.reserve(request.tokens) for holder in self.sources]
         request.offers = []
         for holder, sender, tables in zip(self.sources, self.senders, request.sources, strict=True):
             if write and sender.shard.replica == request.replicas[0]:
                 holder.write(request.whole, tables)
-            request.offers.append(sender.offer(request.key, request.tokens, tables, request.replicas[0]))
+            request.offers.append(sender.offer(request.key, request.tokens, tables, request.replicas[0], timeout))
             if seal:
                 request.offers[-1].seal(b"note of " + request.key.encode())
         return request
 
-    def expect(self, request):
-        request.incoming = [receiver.expect(self.address, request.key, request.tokens) for receiver in self.receivers]
+    def expect(self, request, timeout=None):
+        request.incoming = [each.expect(self.address, request.key, request.tokens, timeout) for each in self.receivers]
         return request
 
     def receive(self, request, have=0):
@@ -135,4 +140,4 @@ class Rig(ExitStack):
 
     def idle(self):
         ranks = (*self.senders, *self.receivers)
-        return not any(list(rank._transfers()) or (rank.buffer and rank.buffer.used_bytes) for rank in ranks)
+        return not any(rank.counters.open or rank.counters.buffer_used_bytes for rank in ranks)

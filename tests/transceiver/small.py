@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
+from tests.transceiver.rigged import Rigged
 from transceiver import (
     CacheSpec,
     Component,
@@ -41,7 +42,9 @@ def blocks(device="cpu"):
 class Ends:
     """A sender whose offers hold random numbers in its first blocks, and a receiver that fills `destination`."""
 
-    def __init__(self, sender, receiver, source, destination):
+    def __init__(self, sender, receiver, source, destination, parts):
+        self.parts = parts
+        """The receiver's."""
         self.sender, self.receiver, self.source, self.destination = sender, receiver, source, destination
         self.offers, self._keys = [], map(str, itertools.count())
 
@@ -58,6 +61,6 @@ def connected(route="ucx", window=0, device="cpu"):
     destination, settings = blocks(device), Settings(route, 4096, timeout=20)
     with (
         Sender(kv_memory(source, window=window), settings) as sender,
-        Receiver(kv_memory(destination, window=window), settings) as receiver,
+        Receiver(kv_memory(destination, window=window), settings, parts=(parts := Rigged())) as receiver,
     ):
-        yield Ends(sender, receiver, source, destination)
+        yield Ends(sender, receiver, source, destination, parts)

@@ -4,6 +4,7 @@ import queue
 import random
 import weakref
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,14 +24,13 @@ from tests.caches import (
 )
 from transceiver import Layout
 from transceiver.copy import checksum, convert
-from transceiver.copy.checksum import Tally
+from transceiver.copy.checksum import Checksum
 from transceiver.copy.jobs import Copy, Jobs
-from transceiver.copy.lane import open_lane
 from transceiver.layouts.compatibility import travelling
 from transceiver.layouts.mark import PAST_THE_END, Mark
 from transceiver.layouts.plan import Volume, plan
-from transceiver.runtime import cuda
-from transceiver.runtime.loop import Loop
+from transceiver.memory.tables import NO_TABLES, FlatTables
+from transceiver.parts import Parts
 
 pytestmark = pytest.mark.gpu
 
@@ -38,20 +38,20 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture(scope="module")
 def run(device):
     finished = queue.Queue()
-    loop = Loop(lambda: None, finished.put, 0.001, cuda.context(device))
-    lane = open_lane(device, loop, lambda: None)
+    loop = Parts().loop(device, lambda: None, finished.put)
+    copier = Parts().copier(SimpleNamespace(device=device, check_in_place=lambda: None), loop)
     loop.start()
 
     def run(copy):
+        copier.prepare(copy.jobs)
         with loop.lock:
-            lane.prepare(copy.jobs)
-            lane.follow_caller()
-            lane.copy(copy, finished.put)
+            copier.follow_caller()
+            copier.copy(copy, finished.put)
         assert finished.get() is None
 
     yield run
     loop.close()
-    lane.close()
+    copier.close()
 
 
 def holders(spec, layout, tokens, rng, device):
@@ -78,20 +78,22 @@ def reshard(seed, device, run, most=12):
     buffer = torch.empty(rng.choice([1008, 4096, 1 << 16]), dtype=torch.uint8, device=device)
     for (s, d), pieces in plan(sent, source, destination).items():
         ours, theirs = senders[s].memory.placement, receivers[d].memory.placement
-        pack, unpack, direct = (
-            Jobs(sent, pieces, *ends, device) for ends in ((ours, None), (None, theirs), (ours, theirs))
-        )
-        pack.checks = unpack.checks = rng.random() < 0.5
+        checks, read, write = rng.random() < 0.5, FlatTables.of(reads[s]), FlatTables.of(writes[d])
+        pack, unpack = (Jobs(sent, pieces, *ends, device, checks) for ends in ((ours, None), (None, theirs)))
+        direct = Jobs(sent, pieces, ours, theirs, device)
         assert sum(Volume(sent, pieces)(tokens, have)) == direct.span(tokens, Mark(have), Mark(tokens, 99)).stop
         for since, until in pairwise([*marks, Mark(tokens, spec.layers + 1)]):
             step = direct.span(tokens, since, until)
             if step.stop and rng.random() < 0.5:
-                run(Copy(direct, step, reads[s], writes[d]))
+                run(Copy(direct, step, read, write))
                 continue
             for start in range(0, step.stop, len(buffer)):
-                chunk, sums = step._replace(start=start, stop=min(start + len(buffer), step.stop)), (Tally(), Tally())
-                run(Copy(pack, chunk, reads[s], (), buffer.data_ptr(), sums[0]))
-                run(Copy(unpack, chunk, (), writes[d], buffer.data_ptr(), sums[1]))
+                chunk, sums = (
+                    step._replace(start=start, stop=min(start + len(buffer), step.stop)),
+                    (Checksum(), Checksum()),
+                )
+                run(Copy(pack, chunk, read, NO_TABLES, buffer.data_ptr(), sums[0]))
+                run(Copy(unpack, chunk, NO_TABLES, write, buffer.data_ptr(), sums[1]))
                 assert sums[0] == sums[1]
 
     for rank, holder in receivers.items():
@@ -118,17 +120,16 @@ def checksum_of(whole, spec):
 def sum_shards(seed, device, run, most=12):
     """However a cache is sharded and laid out, its parts' checksums add up to that of the whole."""
     rng = random.Random(seed)
-    spec, total = random_spec(rng), Tally()
+    spec, total = random_spec(rng), Checksum()
     whole, layout = unsharded(spec, 19, seed), random_layout(rng, spec, most)
     senders, buffer = holders(spec, layout, 19, rng, device), torch.empty(1 << 20, dtype=torch.uint8, device=device)
     for (rank, _), pieces in plan(spec, layout, Layout()).items():
         tables, jobs = (
             tuple(senders[rank].reserve(19)),
-            Jobs(spec, pieces, senders[rank].memory.placement, None, device),
+            Jobs(spec, pieces, senders[rank].memory.placement, None, device, checks=True),
         )
         senders[rank].write(whole, tables)
-        jobs.checks = True
-        run(Copy(jobs, jobs.span(19, Mark(), Mark(19, 99)), tables, (), buffer.data_ptr(), total))
+        run(Copy(jobs, jobs.span(19, Mark(), Mark(19, 99)), FlatTables.of(tables), NO_TABLES, buffer.data_ptr(), total))
     assert total.value == checksum_of(whole, spec)
 
 

@@ -67,8 +67,8 @@ def test_uses_ucx_says_whether_a_receiver_on_that_route_is_connected(route):
         assert sender.uses_ucx == (route == "ucx")
 
 
-def test_nothing_is_let_go_before_its_block_is_given_and_a_mistake_changes_nothing():
-    with Sender(hybrid_memory(blocks(), torch.zeros(3, 1, 4))) as sender:
+def test_nothing_is_released_before_its_block_is_given_and_a_mistake_changes_nothing():
+    with Sender(hybrid_memory(kv := blocks().uniform_(), torch.zeros(3, 1, 4))) as sender:
         offer = sender.offer("a", 2 * BLOCK)
         offer.extend({"kv": [5]})
         mistakes = {
@@ -85,7 +85,13 @@ def test_nothing_is_let_go_before_its_block_is_given_and_a_mistake_changes_nothi
         offer.advance(layers=2, through=2 * BLOCK)
         with pytest.raises(SetupError, match="state table has 0 pages"):
             offer.seal()
-        assert [list(table) for table in offer.tables] == [[5, 4], []]
+        offer.extend({"state": [2]})
+        offer.seal()
+        new_kv = blocks()
+        with Receiver(hybrid_memory(new_kv, torch.zeros(3, 1, 4))) as receiver:
+            (incoming := receiver.expect(sender.address, "a", 2 * BLOCK)).receive([[0, 1], [0]])
+            incoming.wait()
+        assert torch.equal(new_kv[:2], kv[[5, 4]])
 
 
 def test_blocks_that_an_offer_has_gained_are_claimed_until_it_ends():

@@ -46,14 +46,19 @@ def logged_bug(caplog):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("side", ["senders", "receivers"])
-@pytest.mark.parametrize("part", ["control.poll", "control.arm", "control.tick", "ucx.poll", "ucx.arm"])
-def test_an_exception_in_a_ranks_loop_ends_its_transfers_and_calls_broken(side, part, device, logged_bug):
+@pytest.mark.parametrize(
+    ("way", "part"),
+    [(way, f"real_control.{method}") for way in ("direct", "ucx") for method in ("poll", "arm", "tick")]
+    + [("tcp", "ucx.poll"), ("tcp", "ucx.arm")],
+)
+def test_an_exception_in_a_ranks_loop_ends_its_transfers_and_calls_broken(side, part, way, device, logged_bug):
+    device = torch.device("cpu") if way == "direct" else device  # CUDA IPC needs two processes.
     errors = []
-    with Rig("ucx", device=device, requests=3, broken=errors.append, **PATIENT) as rig:
+    with Rig(way, device=device, requests=3, broken=errors.append, **PATIENT) as rig:
         requests = [rig.start(key, seal=False) for key in "ab"]
         eventually(lambda: all(request.incoming[0].offered for request in requests))
         (rank,), (source, method) = getattr(rig, side), part.split(".")
-        setattr(getattr(rank, source), method, explode)
+        setattr(getattr(rig.parts[rank], source), method, explode)
         all_fail([each for r in requests for each in (*r.offers, *r.incoming)], TransferError, "RuntimeError: a bug")
         eventually(lambda: errors)
         with pytest.raises(TransferError, match="a bug"):
@@ -64,7 +69,7 @@ def test_an_exception_in_a_ranks_loop_ends_its_transfers_and_calls_broken(side, 
 def test_the_other_ranks_and_later_callers_learn_of_a_failed_loop(route, logged_bug):
     errors = []
     with Rig(route, broken=errors.append, **PATIENT | {"source": "tp=2"}) as rig:
-        rig.senders[0].control.poll = explode
+        rig.parts[rig.senders[0]].real_control.poll = explode
         eventually(lambda: len(errors) == 2)
         with pytest.raises(TransferError, match="dead or frozen"):
             rig.receivers[0].connect(rig.address)
@@ -75,8 +80,7 @@ def test_a_callback_that_raises_in_the_middle_of_a_copy_leaves_no_transfer_open(
     with Rig(route, broken=errors.append, **PATIENT) as rig:
         request = rig.start(seal=False)
         eventually(lambda: request.incoming[0].offered)
-        copy = rig.receivers[0].lane.copy
-        rig.receivers[0].lane.copy = lambda what, done: copy(what, explode)
+        rig.parts[rig.receivers[0]].after_copy = explode
         request.offers[0].advance(tokens=20)
         all_fail([*request.incoming, *request.offers], TransferError, "a bug")
         eventually(lambda: errors)
@@ -108,8 +112,7 @@ def test_a_message_that_trips_a_bug_ends_only_its_own_peers_transfers(logged_bug
         eventually(lambda: healthy.incoming[0].offered)
         _, (other,) = rig.worker(Receiver, "tp=1", rig.settings)
         other.connect(rig.address)
-        serve = rig.senders[0]._serve
-        rig.senders[0]._serve = lambda *given: explode() if getattr(given[2], "key", 0) == "odd" else serve(*given)
+        rig.parts[rig.senders[0]].hear = lambda message: explode() if getattr(message, "key", 0) == "odd" else message
         all_fail([other.expect(rig.address, "odd", 40)], TransferError, "a bug")
         healthy.offers[0].seal(b"note of a")
         rig.check(healthy)
@@ -127,6 +130,8 @@ def test_a_rank_refuses_every_call_after_a_fork_and_its_parent_goes_on(route):
             lambda: incoming.receive(rig.destinations[0].reserve(40)),
             lambda: incoming.offered,
             lambda: incoming.done,
+            lambda: sender.counters,
+            incoming.wait_offered,
             lambda: next(incoming.__await__()),
             *(offer.advance, offer.seal, offer.wait, offer.cancel, incoming.wait, incoming.close),
             *(sender.close, receiver.close),

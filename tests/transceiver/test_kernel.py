@@ -24,9 +24,9 @@ def run(device):
             launch, tasks, tiles = lay_out(copy.cut(), width, kernel.TILE)
             arrays = torch.from_numpy(copy.jobs.array), torch.from_numpy(launch)
             kernel.move[(tiles,)](*arrays, sums, tasks, *kernel.constants(copy.jobs, width))
-        if copy.tally:
+        if copy.checksum:
             kernel.collect[(1,)](sums, total)
-            copy.tally.add(total[0])
+            copy.checksum.add(total[0])
 
     return run
 

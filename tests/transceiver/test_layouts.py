@@ -1,4 +1,4 @@
-"""Whole transfers between layouts, on both routes."""
+"""Whole transfers between layouts, on both routes and over each link."""
 
 import itertools
 import time
@@ -10,6 +10,7 @@ from disagg.geometry.kinds import Dtypes
 from tests.caches import hybrid
 from tests.transceiver import remote
 from tests.transceiver.rig import Rig, eventually, random_case
+from tests.transceiver.rigged import WAYS, route_of
 from transceiver.receiving.receiver import Receiver
 from transceiver.sending.sender import Sender
 
@@ -17,15 +18,17 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
-def rig(route, device):
-    if (route, device.type) == ("direct", "cuda"):
+def rig(way, device):
+    if (way, device.type) == ("direct", "cuda"):
         pytest.skip("CUDA IPC needs two processes, as in test_random_caches_and_layouts_between_processes")
-    return lambda *arguments, **options: Rig(route, *arguments, device=device, **options)
+    if (way, device.type) == ("unmapped", "cuda"):
+        pytest.skip("one process cannot map its own GPU memory, so `ucx` covers this")
+    return lambda *arguments, **options: Rig(way, *arguments, device=device, **options)
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_random_caches_and_layouts(rig, seed):
-    with rig(**random_case(seed)) as workers:
+@pytest.mark.parametrize("seed", range(12))
+def test_random_caches_and_layouts(rig, way, seed):
+    with rig(**random_case(seed + 100 * WAYS.index(way))) as workers:
         for key in "ab":
             workers.check_alone(request := workers.start(key))
             for holder in workers.destinations:
@@ -36,16 +39,16 @@ def test_random_caches_and_layouts(rig, seed):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("first", range(24, 48, 6))
-def test_random_caches_and_layouts_between_processes(route, device, first):
+@pytest.mark.parametrize("first", range(24, 36, 6))
+def test_random_caches_and_layouts_between_processes(way, device, first):
     """One seed gives both processes the same caches. The bytes come from the other's senders."""
     seeds = range(first, first + 6)
-    with remote.start(remote.random_senders, route, device, seeds) as peer:
+    with remote.start(remote.random_senders, way, device, seeds) as peer:
         for seed in seeds:
-            with Rig(route, device=device, **random_case(seed)) as workers:
+            with Rig(way, device=device, **random_case(seed)) as workers:
                 workers.address = peer.receive_from("peer").address
                 workers.check_alone(request := workers.receive(workers.expect(workers.request())))
-                assert {flow.route for each in request.incoming for flow in each.receipt.flows} == {route}
+                assert {flow.route for each in request.incoming for flow in each.receipt.flows} == {route_of(way)}
             peer.send("peer", remote.Up(workers.address))
 
 

@@ -6,31 +6,40 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 
 import psutil
 import pytest
-import torch
 
 from tests.caches import unsharded
 from tests.transceiver import remote
 from tests.transceiver.rig import Request, Rig, eventually, free_gpu_bytes
+from tests.transceiver.rigged import route_of
 from tests.transceiver.test_failures import all_fail
 from transceiver.errors import PeerLost, TimedOut, TransferError
 from transceiver.memory import sharing
-from transceiver.runtime import cuda
-from transceiver.sending.sender import Sender
 
 # No deadline could end a transfer within a test, so only the heartbeat can.
 PATIENT = {"source": "tp=1", "destination": "tp=1", "timeout": 1000, "lease": 1000, "liveness": 1.5}
 LARGE = PATIENT | {"tokens": remote.TOKENS, "buffer_bytes": 1 << 17}
-links = pytest.mark.parametrize(("route", "tls"), [("direct", {}), ("ucx", {}), ("ucx", {"UCX_TLS": "tcp,cuda_copy"})])
 endings = pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "freeze"])
 
 
-def settings(rig, route):
-    return dataclasses.replace(rig.settings, route=route, changed=bool, broken=bool)
+def settings(rig, way):
+    return dataclasses.replace(rig.settings, route=route_of(way), changed=bool, broken=bool)
+
+
+def doomed_key(peer):
+    return f"doomed {peer.processes['peer'].pid}"
+
+
+def resources(rig):
+    """This process's descriptors and memory."""
+    for parts in rig.parts.values():
+        parts.heard.clear(), parts.prepared.clear()
+    time.sleep(0.2)
+    gc.collect()
+    return psutil.Process().num_fds(), psutil.Process().memory_info().rss
 
 
 def mapped_pools():
@@ -47,12 +56,11 @@ def receive_from(rig, peer, key):
 
 
 @pytest.mark.gpu
-@links
 @endings
-def test_a_receiver_outlives_a_sender_that_stops_mid_transfer(route, tls, ending, device):
+def test_a_receiver_outlives_a_sender_that_stops_mid_transfer(way, ending, device):
     rig = Rig("auto", device=device, **LARGE)
-    with rig, remote.start(remote.sender, settings(rig, route), device, ending, tls) as peer:
-        doomed = rig.receive(receive_from(rig, peer, "doomed"))
+    with rig, remote.start(remote.sender, settings(rig, way), device, ending, way) as peer:
+        doomed = rig.receive(receive_from(rig, peer, doomed_key(peer)))
         all_fail(doomed.incoming, TransferError)
         eventually(rig.idle)
         eventually(lambda: not mapped_pools())
@@ -68,21 +76,19 @@ def test_a_receiver_outlives_a_sender_that_stops_mid_transfer(route, tls, ending
 
 
 @pytest.mark.gpu
-@links
 @endings
-def test_a_sender_outlives_a_receiver_that_stops_mid_transfer(route, tls, ending, device):
+def test_a_sender_outlives_a_receiver_that_stops_mid_transfer(way, ending, device):
     with Rig("auto", device=device, **LARGE) as rig:
         request = rig.offer(rig.request("doomed"))
-        with remote.start(remote.receiver, settings(rig, route), device, ending, tls, rig.address):
+        with remote.start(remote.receiver, settings(rig, way), device, ending, way, rig.address):
             all_fail(request.offers, TransferError)
-            eventually(lambda: rig.idle() and not rig.senders[0]._sessions)
+            eventually(lambda: rig.idle() and not rig.senders[0].counters.peers)
             rig.check(rig.start("next"))
 
 
 @pytest.mark.gpu
 @pytest.mark.alone
 def test_a_dead_senders_pool_and_buffer_are_freed_on_the_gpu(route, device):
-    """UCX treats its first peer apart, so there are two."""
     if device.type != "cuda":
         pytest.skip("needs a GPU")
     with Rig("auto", device=device, **LARGE) as rig:
@@ -97,122 +103,30 @@ def test_a_dead_senders_pool_and_buffer_are_freed_on_the_gpu(route, device):
             eventually(lambda: free_gpu_bytes(device) > free - (250 << 20), 10)
 
 
-class BusyDevice:
-    """Work that outlasts the notice of a jam, on a stream that the transceiver does not know, as UCX's are."""
-
-    SECONDS = 2.5
-
-    def __init__(self, device, monkeypatch):
-        self._stream, self._ended = torch.cuda.Stream(device) if device.type == "cuda" else None, threading.Event()
-        if self._stream:
-            torch.cuda._sleep(1)
-        else:
-            monkeypatch.setattr(cuda, "synchronize", lambda _: self._ended.wait(20), raising=False)
-
-    def begin(self):
-        if self._stream:
-            with torch.cuda.stream(self._stream):
-                torch.cuda._sleep(int(self.SECONDS * 2e9))
-        else:
-            threading.Timer(self.SECONDS, self._ended.set).start()
-
-    def has_ended(self):
-        return self._stream.query() if self._stream else self._ended.is_set()
-
-
-def outlives_a_jam(rig, rank, stop_a_peer):
-    """The rank has a healthy link too, which must work afterwards."""
-    rig.check(rig.start("before", 20))
-    address, descriptors = rank.ucx.address, psutil.Process().num_fds()
-    stop_a_peer()
-    eventually(lambda: rank.ucx.address != address and rig.idle() and not rig.receivers[0]._connections)
-    rig.check(rig.start("after", 20))
-    gc.collect()
-    assert psutil.Process().num_fds() < descriptors + 8, "a UCX worker has 10"
-
-
-@pytest.mark.gpu
-def test_a_sender_outlives_a_frozen_receiver_whose_shared_queue_is_full(device, monkeypatch):
-    """UCX is restarted, and the slots that it held come back only once the device has finished all its work."""
-    # As on a GPU, even a small message holds its slot until the receiver has answered.
-    monkeypatch.setenv("UCX_RNDV_THRESH", "0")
-
-    def fill_the_queue():
-        busy = BusyDevice(device, monkeypatch)
-        (offer,) = rig.offer(rig.request("doomed"), seal=False).offers
-        with remote.start(remote.receiver, settings(rig, "ucx"), device, signal.SIGSTOP, {}, rig.address):
-            eventually(lambda: any(reader.advanced for reader in list(offer.readers.values())))
-            for tokens in range(1, remote.TOKENS):
-                if not offer.done:
-                    offer.advance(tokens=tokens)
-                    time.sleep(0.001)
-            all_fail([offer], PeerLost)
-            busy.begin()
-            eventually(lambda: not rig.senders[0].buffer.used_bytes)
-            assert busy.has_ended()
-
-    with Rig("ucx", device=device, **LARGE | {"buffer_bytes": 16 << 20, "liveness": 3}) as rig:
-        outlives_a_jam(rig, rig.senders[0], fill_the_queue)
-
-
-def test_a_receiver_outlives_a_sender_that_dies_while_it_writes_to_the_shared_queue():
-    def crash():
-        with remote.start(remote.crashing_sender, settings(rig, "ucx")) as peer:
-            all_fail(rig.receive(receive_from(rig, peer, "doomed")).incoming, PeerLost)
-
-    with Rig("ucx", **LARGE) as rig:
-        outlives_a_jam(rig, rig.receivers[0], crash)
-
-
-def test_a_loop_that_was_held_up_does_not_take_an_unread_message_for_a_jam():
-    with Rig("ucx", **PATIENT) as rig:
-        request, ucx = rig.start(seal=False), rig.receivers[0].ucx
-        eventually(lambda: request.offers[0].readers and all(r.advanced for r in request.offers[0].readers.values()))
-        address, arm = ucx.address, ucx.arm
-
-        def held_up():
-            if ucx._suspicion:
-                ucx.arm = arm
-                request.offers[0].seal(b"note of a")
-                time.sleep(1.2)
-            return arm()
-
-        ucx.arm = held_up
-        _, (other,) = rig.worker(Sender, "tp=1", rig.settings)
-        rig.receivers[0].connect(other.address)
-        other.close()
-        rig.check(request)
-        assert ucx.address == address
-
-
-@links
 @pytest.mark.long
-def test_ten_restarts_on_one_address_leave_the_survivor_flat(route, tls, device):
+def test_ten_restarts_on_one_address_leave_the_survivor_flat(way, device):
     with Rig("auto", **LARGE) as rig:
         tables, used = rig.destinations[0].reserve(remote.TOKENS), []
-        fixed = dataclasses.replace(settings(rig, route), ports=range(23400, 23410))
+        fixed = dataclasses.replace(settings(rig, way), ports=range(23400, 23410))
         for round in range(10):
-            with remote.start(remote.sender, fixed, device, signal.SIGKILL, tls) as peer:
-                rig.receivers[0].keys._keys.clear()
-                (incoming,) = receive_from(rig, peer, "doomed").incoming
+            with remote.start(remote.sender, fixed, device, signal.SIGKILL, way) as peer:
+                (incoming,) = receive_from(rig, peer, doomed_key(peer)).incoming
                 incoming.receive(tables)
                 all_fail([incoming], TransferError)
             request = rig.offer(rig.request(f"after {round}", 20))
             rig.check(rig.receive(rig.expect(request)))
-            eventually(lambda: rig.idle() and len(rig.receivers[0]._connections) == 1)
-            gc.collect()
-            used.append((psutil.Process().num_fds(), psutil.Process().memory_info().rss))
+            eventually(lambda: rig.idle() and rig.receivers[0].counters.peers == 1)
+            used.append(resources(rig))
         assert used[-1][0] <= used[2][0] + 2 and used[-1][1] < used[2][1] + (8 << 20), used
 
 
-def test_the_copy_loop_is_compiled_before_any_lease_can_run(pytestconfig):
+def test_no_transfer_waits_for_code_to_compile(pytestconfig):
     program = """
+from numba.core import event
 from tests.transceiver.rig import Rig
-from transceiver.copy.cpu import kernel as cpu
-with Rig("ucx") as rig:
-    before = list(cpu._run.signatures)
-    rig.check(rig.start("first"))
-    assert before == cpu._run.signatures != []
+with Rig("ucx") as staged, Rig("direct") as direct, event.install_recorder("numba:compiler_lock") as recorder:
+    staged.check(staged.start()), direct.check(direct.start())
+    assert not recorder.buffer
 """
     subprocess.run(
         [sys.executable, "-c", program], check=True, env=os.environ | {"PYTHONPATH": str(pytestconfig.rootpath)}
@@ -242,7 +156,7 @@ def test_a_worker_that_loses_a_rank_serves_no_more(side, lost):
         all_fail([*request.offers, *request.incoming], TransferError)
         eventually(lambda: errors)
         with pytest.raises(PeerLost):
-            getattr(rig, side)[1 - lost]._check_open()
+            getattr(rig, side)[1 - lost].warm()
 
 
 def test_uncollected_offers_lapse_behind_one_that_is_renewed(route):

@@ -11,6 +11,8 @@ from tests.transceiver.rig import Rig, eventually
 from transceiver.control import messages, secret
 from transceiver.control.address import Address
 from transceiver.errors import Incompatible, SetupError
+from transceiver.layouts.layout import Layout
+from transceiver.parts import CODEC
 from transceiver.receiving.receiver import Receiver
 
 named = functools.cache(lambda letter: secret.Secret(letter * 20))
@@ -41,10 +43,10 @@ def test_a_caller_that_knows_the_address_still_needs_the_secret(letter, welcome)
             caller.curve_publickey, caller.curve_secretkey = named(letter).client_keys()
             caller.curve_serverkey = secret.shared(address, secrets("a"))[1]
         caller.connect(f"tcp://{address.endpoint}")
-        caller.send(messages.CODEC.encode(messages.Hello(sender.shard.spec, {}, messages.Layout(), 0)))
-        assert bool(caller.poll(20_000 if welcome else 500)) == bool(sender._sessions) == welcome
+        caller.send(CODEC.encode(messages.Hello(sender.shard.spec, {}, Layout(), 0, b"")))
+        assert bool(caller.poll(20_000 if welcome else 500)) == bool(sender.counters.peers) == welcome
         if letter == "b":
-            eventually(lambda: sender.control.rejected)
+            eventually(lambda: sender.counters.rejected_messages)
 
 
 def test_nothing_beyond_loopback_is_opened_or_dialled_without_a_secret():
@@ -55,21 +57,9 @@ def test_nothing_beyond_loopback_is_opened_or_dialled_without_a_secret():
             secret.shared(Address("192.0.2.1", 9), ())
 
 
-def test_a_ucx_message_with_a_guessed_tag_lands_nowhere():
-    with Rig("ucx", source="tp=1", destination="tp=1") as rig:
-        (sender,), (receiver,), sent = rig.senders, rig.receivers, []
-        request = rig.start(seal=False)
-        eventually(lambda: request.incoming[0].offered)
-        with sender.loop.lock:
-            endpoint = sender.ucx.connect(receiver.ucx.address, bool)
-            for tag in (0, 1, 1 << 40, (1 << 40) + 1):
-                sender.buffer.request(
-                    64,
-                    lambda slot, tag=tag: sender.ucx.send(endpoint, slot, tag, lambda _: sent.append(slot.release())),
-                )
-        eventually(lambda: len(sent) == 4)
-        request.offers[0].seal(b"note of a")
-        rig.check_alone(request)
+def test_an_address_without_its_key_is_refused_for_just_that():
+    with Rig("auto", secrets=secrets("a")) as rig, pytest.raises(Incompatible, match="give the rank's whole `address`"):
+        rig.receivers[0].connect(Address.parse(rig.address).endpoint)
 
 
 def test_ipv6_and_a_range_of_ports(route, monkeypatch):

@@ -1,4 +1,4 @@
-"""Every control message. A transfer is named by the caller's `key` and by an `id` that the receiver's rank 0 mints."""
+"""The messages that every route uses. A transfer has the caller's `key`, and an `id` from the receiver's rank 0."""
 
 from dataclasses import dataclass
 
@@ -7,14 +7,11 @@ from transceiver.control.codec import Codec
 from transceiver.layouts.cache import CacheSpec
 from transceiver.layouts.layout import Layout
 from transceiver.layouts.mark import Mark
-from transceiver.links.ucx.carrier import ReceivingEnd
 from transceiver.memory.lease import Lease
-from transceiver.memory.placement import Region
-from transceiver.memory.sharing import Handle
 
-VERSION = 5
-MAX_MESSAGE_BYTES, MAX_MESSAGE_ITEMS = 16 << 20, 1 << 19
+VERSION = 6
 MAX_KEY_LENGTH, MAX_ID_BYTES, MAX_REASON_LENGTH = 256, 16, 2000
+MAX_MESSAGE_BYTES, MAX_MESSAGE_ITEMS = 16 << 20, 1 << 19
 MAX_NOTE_BYTES = 1 << 20
 MAX_TABLE_BYTES = MAX_MESSAGE_BYTES - 2 * MAX_NOTE_BYTES
 """An offer carries its tables, perhaps its note, and a few small fields."""
@@ -22,7 +19,7 @@ MAX_TABLE_BYTES = MAX_MESSAGE_BYTES - 2 * MAX_NOTE_BYTES
 _ERRORS = {kind.__name__: kind for kind in errors.TransferError.__subclasses__()}
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Failure:
     kind: str
     reason: str
@@ -38,99 +35,68 @@ class Failure:
 # The handshake, between a receiving rank and a sending rank.
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Hello:
     spec: CacheSpec
     identity: dict[str, str]
     layout: Layout
     rank: int
-    nonce: bytes = b""
-    """New for each link. The `Welcome` repeats it, so one from a sender's earlier life matches nothing."""
+    nonce: bytes
+    """New for each handshake. Its other messages repeat it, so one from a rank's earlier life matches nothing."""
 
 
-@dataclass(frozen=True)
-class Export:
-    """What the direct route needs to read a sender's memory."""
-
-    arenas: tuple[Handle, ...]
-    regions: tuple[Region, ...]
-    leases: Handle
-
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Welcome:
+    nonce: bytes
     spec: CacheSpec
     layout: Layout
     rank: int
     addresses: tuple[str, ...]
-    """Of all the sender's ranks; only rank 0 knows them."""
-    export: Export | None
-    unmappable: str
-    """Why there is no export."""
-    ucx: bytes
-    """Its UCX worker's address, unless it is held to the direct route."""
-    nonce: bytes = b""
-    buffer: Handle | None = None
-    """Its transfer buffer, if that can be mapped."""
+    """The addresses of all the sender's ranks. Only rank 0 knows them."""
+    invitations: dict[str, bytes]
+    """For each route that the sender allows, what the receiver needs to open it."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
+class Choose:
+    """The receiver has opened its end of this route, on these terms."""
+
+    nonce: bytes
+    route: str
+    terms: bytes
+
+
+@dataclass(slots=True)
+class Confirmed:
+    """The sender has opened its end too."""
+
+    nonce: bytes
+
+
+@dataclass(slots=True)
 class Refused:
-    """The link is over, with every transfer on it."""
+    """The two ranks are done with each other, and so is every transfer between them."""
 
     failure: Failure
 
 
-@dataclass(frozen=True)
-class OpenUcx:
-    address: bytes
-    first_tag: int
-    chunk_bytes: int
-    checksum: bool | None
-    """The receiver's `Settings.checksum`."""
-    end: ReceivingEnd
+# Transfers, from the receiver.
 
 
-@dataclass(frozen=True)
-class Warm:
-    """Announces a UCX message with no meaning, which sets the connection up and shows what carries it."""
+@dataclass(slots=True)
+class Want:
+    key: str
+    id: bytes
 
 
-@dataclass(frozen=True)
-class Opened:
-    """The sender's answer to the `OpenUcx` with that first tag, once the warm-up message has arrived."""
-
-    first_tag: int
-    transport: str
-    checksum: bool
-
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Renew:
     """The receiver still wants these transfers, so their offers must not lapse."""
 
     ids: tuple[bytes, ...]
 
 
-# One transfer, from the receiver.
-
-
-@dataclass(frozen=True)
-class Want:
-    key: str
-    id: bytes
-
-
-@dataclass(frozen=True)
-class Ask:
-    """Send over UCX all but the KV of the first `have` tokens."""
-
-    key: str
-    id: bytes
-    have: int
-
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Close:
     """The receiving worker has committed, or has given up. Either way it reads no more."""
 
@@ -139,10 +105,10 @@ class Close:
     failure: Failure | None
 
 
-# One transfer, from the sender.
+# Transfers, from the sender.
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Ready:
     key: str
     id: bytes
@@ -153,7 +119,7 @@ class Ready:
     """The entries that each of the sender's tables has gained, or nothing if none has gained any."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Offer(Ready):
     tokens: int
     """The request's length, which is also the position at which its state is valid."""
@@ -162,28 +128,7 @@ class Offer(Ready):
     """The sender's ranks that hold the request. The others have no tables."""
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """The link's next UCX message, which has this tag, holds these bytes of the step that ends at `until`."""
-
-    key: str
-    id: bytes
-    until: Mark
-    start: int
-    stop: int
-    tag: int
-    checksum: int
-
-
-@dataclass(frozen=True)
-class Sent:
-    """Every chunk has left its slot, and the lease held throughout."""
-
-    key: str
-    id: bytes
-
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Revoked:
     key: str
     id: bytes
@@ -193,7 +138,7 @@ class Revoked:
 # Among the ranks of one worker.
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Join:
     facts: dict[str, str]
     layout: Layout
@@ -201,7 +146,7 @@ class Join:
     address: str
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Begin:
     key: str
     id: bytes
@@ -219,7 +164,7 @@ class Flow:
     state_bytes: int
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Report:
     """A rank's own outcome. `seconds` is how long it had bytes on the move."""
 
@@ -231,7 +176,7 @@ class Report:
     replica: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Verdict:
     key: str
     id: bytes
@@ -239,19 +184,19 @@ class Verdict:
 
 
 Message = (
-    (Hello | Welcome | Refused | OpenUcx | Warm | Opened | Renew)
-    | (Want | Ask | Close | Ready | Offer | Chunk | Sent | Revoked)
+    (Hello | Welcome | Choose | Confirmed | Refused)
+    | (Want | Renew | Close | Ready | Offer | Revoked)
     | (Join | Begin | Report | Verdict)
 )
-CODEC = Codec(VERSION, Message, MAX_MESSAGE_ITEMS)
 
 
-def check_size(message: Message, contents: str) -> None:
+def check_size(message: object, contents: str) -> None:
     """A peer rejects a message that is over a limit without an answer, so its sender would wait for a deadline."""
-    data = CODEC.encode(message)
+    codec = Codec(VERSION, type(message), MAX_MESSAGE_ITEMS)
+    data = codec.encode(message)
     try:
         if len(data) > MAX_TABLE_BYTES:
             raise errors.ProtocolError(f"they take {len(data)} bytes, and the limit is {MAX_TABLE_BYTES}")
-        CODEC.decode(data)
+        codec.decode(data)
     except errors.ProtocolError as error:
         raise errors.SetupError(f"{contents} are too large for one message: {error}") from error

@@ -54,6 +54,8 @@ def shared(address: Address, secrets: Sequence[Secret]) -> tuple[Secret, bytes] 
     for secret in secrets:
         if any(hmac.compare_digest(proof, secret.proof(key)) for proof in proofs):
             return secret, z85.encode(bytes.fromhex(key))
+    if secrets and not address.token:
+        raise Incompatible(f"with a secret, {address.endpoint} is not enough; give the rank's whole `address`")
     if secrets or proofs:
         raise Incompatible(f"the rank at {address.endpoint} shares no secret with this one; give both the same")
     if not is_loopback(address.host):

@@ -6,68 +6,85 @@ dead one. A connection that has dropped may have lost messages, so it is never u
 
 import errno
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
 from transceiver.control import secret
 from transceiver.control.address import Address, is_loopback, resolve
-from transceiver.control.messages import CODEC, MAX_MESSAGE_BYTES, Failure, Message, Refused
+from transceiver.control.codec import Codec
+from transceiver.control.messages import MAX_MESSAGE_BYTES, Failure, Refused
 from transceiver.errors import Incompatible, PeerLost, ProtocolError, SetupError, TransferError
-from transceiver.runtime.loop import Loop, log
-from transceiver.settings import Settings
+from transceiver.runtime.loop import TICK_SECONDS, Loop, log
 
+# pyzmq's enums are slow to combine and to compare.
 _EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
+_AT_ONCE, _AT_ONCE_AND_MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _CUT_OFF_BYTES = 4 * MAX_MESSAGE_BYTES
 """Above this zmq drops the connection, unread and without telling us why."""
 # As shares of `Settings.liveness`. A frozen peer is noticed after the silence and at most two beats.
 _BEAT, _SILENCE = 0.1, 0.7
 
 
-@dataclass(frozen=True)
-class Channel:
+class Channel(NamedTuple):
     """The way to one peer: a socket that we dialled, or our own socket and the name of who dialled it."""
 
     control: "Control"
     socket: zmq.Socket
     peer: bytes = b""
 
-    def send(self, message: Message) -> None:
+    def send(self, message: object) -> None:
         """Queue a message; this never blocks. Call it under the lock."""
-        self.control.post(self, CODEC.encode(message))
+        self.control.post(self, self.control.codec.encode(message))
 
 
-Handler = Callable[[Channel, Message], None]
+Handler = Callable[[Channel, object], None]
 """A peer that is gone is reported as if it had sent `Refused`."""
 
 
 class Control:
-    def __init__(self, settings: Settings, handler: Handler, loop: Loop) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        codec: Codec,
+        handler: Handler,
+        host: str,
+        ports: range | None,
+        secrets: Sequence[secret.Secret],
+        liveness: float,
+    ) -> None:
+        """`handler` takes the messages of whoever dials this rank."""
         self.rejected = 0
-        self.host = resolve(settings.host)
-        if not settings.secrets and not is_loopback(self.host):
-            raise SetupError(f"listening on {settings.host} needs a secret; give one, or listen on 127.0.0.1")
-        self._settings, self._loop = settings, loop
+        self.codec = codec
+        self.host = resolve(host)
+        if not secrets and not is_loopback(self.host):
+            raise SetupError(f"listening on {host} needs a secret; give one, or listen on 127.0.0.1")
+        self._loop = loop
+        self._handler = handler
+        self._secrets = secrets
+        self._liveness = liveness
         self._context = zmq.Context()
         self._context.max_sockets = self._context.get(zmq.SOCKET_LIMIT)
         self._readers: dict[zmq.Socket, Callable[[list[bytes]], None]] = {}
         self._monitors: dict[zmq.Socket, zmq.Socket] = {}
         self._unread: set[zmq.Socket] = set()
         self._callers: set[Channel] = set()
-        self._handler, self._next_beat = handler, 0.0
+        self._next_beat = 0.0
         self._guard: ThreadAuthenticator | None = None
         try:
-            self.address = self._listen()
+            self.address = self._listen(ports)
         except BaseException:
             self.close()
             raise
+        loop.sources.append(self)
 
     def dial(self, address: Address, handler: Handler) -> Channel:
-        shared = secret.shared(address, self._settings.secrets)
+        shared = secret.shared(address, self._secrets)
         socket = self._socket(zmq.DEALER, handler)
         socket.ipv6 = ":" in address.host or (":" in self.host and address.host[0].isalpha())
         if shared:
@@ -102,8 +119,8 @@ class Control:
             return False
         try:
             if channel.peer:
-                channel.socket.send(channel.peer, zmq.SNDMORE | zmq.NOBLOCK)
-            channel.socket.send(data, zmq.NOBLOCK)
+                channel.socket.send(channel.peer, _AT_ONCE_AND_MORE)
+            channel.socket.send(data, _AT_ONCE)
         except zmq.ZMQError as error:
             if error.errno not in (errno.EHOSTUNREACH, errno.EAGAIN):
                 raise
@@ -117,24 +134,19 @@ class Control:
 
     def tick(self) -> None:
         """A listening socket tells that a caller has gone only by refusing a message for it."""
-        if (now := self._settings.clock()) >= self._next_beat:
-            self._next_beat = now + _BEAT * self._settings.liveness
+        if (now := time.monotonic()) >= self._next_beat:
+            self._next_beat = now + _BEAT * self._liveness
             for channel in [channel for channel in self._callers if not self.post(channel, b"")]:
                 self._callers.remove(channel)
                 self._handler(channel, Refused(Failure.of(PeerLost("the rank that had called is dead or frozen"))))
 
-    def poll(self) -> bool:
+    def poll(self) -> None:
         """Take one message from each socket that has any, so that no peer can starve the others."""
-        sockets = list(self._unread)
-        for socket in sockets:
+        for socket in list(self._unread):
             self._loop.serial(self._read, socket)
-        return bool(sockets)
 
-    def probe(self) -> None:
-        return None
-
-    def arm(self) -> bool:
-        return not self._unread
+    def arm(self) -> float:
+        return 0 if self._unread else TICK_SECONDS
 
     def close(self) -> None:
         with self._loop.lock:
@@ -146,20 +158,24 @@ class Control:
 
     def callback(self, domain: str, key: bytes) -> bool:
         """zmq's authenticator asks, on its own thread, whether the owner of this key may call."""
-        self.rejected += key not in self._allowed
+        if key not in self._allowed:
+            self.rejected += 1
         return key in self._allowed
 
-    def _listen(self) -> Address:
-        settings, inbox = self._settings, self._socket(zmq.ROUTER, self._handler)
-        inbox.router_mandatory, inbox.ipv6 = True, ":" in self.host
+    def _listen(self, ports: range | None) -> Address:
+        inbox = self._socket(zmq.ROUTER, self._handler)
+        inbox.router_mandatory = True
+        inbox.ipv6 = ":" in self.host
         public, private = zmq.curve_keypair()
-        if settings.secrets:
-            self._allowed = {each.client_keys()[0] for each in settings.secrets}
+        if self._secrets:
+            self._allowed = {each.client_keys()[0] for each in self._secrets}
             self._guard = ThreadAuthenticator(self._context, log=logging.getLogger("transceiver.auth"))
             self._guard.configure_curve_callback("transceiver", self)
             self._guard.start()
-            inbox.zap_domain, inbox.curve_secretkey, inbox.curve_server = b"transceiver", private, True
-        for port in settings.ports or [0]:
+            inbox.zap_domain = b"transceiver"
+            inbox.curve_secretkey = private
+            inbox.curve_server = True
+        for port in ports or [0]:
             try:
                 inbox.bind(f"tcp://{Address(self.host, port).endpoint}")
             except zmq.ZMQError as error:
@@ -167,13 +183,15 @@ class Control:
                     raise SetupError(f"cannot listen on {self.host} ({error}); give an address of this host") from error
             else:
                 port = int(inbox.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
-                return Address(self.host, port, secret.token(public, settings.secrets))
+                return Address(self.host, port, secret.token(public, self._secrets))
         raise SetupError("every port of the range is taken; give a wider range")
 
     def _socket(self, kind: int, handler: Handler) -> zmq.Socket:
-        socket, milliseconds = self._context.socket(kind), 1000 * self._settings.liveness
-        # At its high-water mark a socket would drop or block. The linger lets last words leave.
-        socket.hwm, socket.linger, socket.maxmsgsize = 0, 200, _CUT_OFF_BYTES
+        socket = self._context.socket(kind)
+        socket.hwm = 0  # At its high-water mark a socket would drop or block.
+        socket.linger = 200  # This lets last words leave.
+        socket.maxmsgsize = _CUT_OFF_BYTES
+        milliseconds = 1000 * self._liveness
         socket.heartbeat_ivl = int(_BEAT * milliseconds)
         socket.heartbeat_timeout = socket.handshake_ivl = socket.connect_timeout = int(_SILENCE * milliseconds)
         self._watch(socket, partial(self._deliver, socket, handler))
@@ -197,9 +215,9 @@ class Control:
         if not called and not frames[-1]:
             return
         try:
-            if len(frames) > 1 + called or len(frames[-1]) > MAX_MESSAGE_BYTES:
+            if len(frames) > (2 if called else 1) or len(frames[-1]) > MAX_MESSAGE_BYTES:
                 raise ProtocolError(f"a message has several parts, or over {MAX_MESSAGE_BYTES} bytes")
-            handler(channel, CODEC.decode(frames[-1]))
+            handler(channel, self.codec.decode(frames[-1]))
             if called:
                 self._callers.add(channel)
         except Incompatible as error:

@@ -1,1 +1,1 @@
-"""Split and concat: `jobs` turns pieces into arrays, `cpu` and `kernel` run them, and a `lane` orders them."""
+"""Split and concat: `jobs` turns pieces into arrays, and a `copier` runs a kernel on them, from `cpu` or `gpu`."""

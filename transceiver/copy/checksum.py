@@ -22,8 +22,8 @@ _WORD = 0xFFFFFFFF
 
 
 @dataclass
-class Tally:
-    """A lane adds a copy's checksum to this before it reports the copy done."""
+class Checksum:
+    """A running sum. A copier adds a copy's part to it before it reports that copy done."""
 
     value: int = 0
 
@@ -37,7 +37,7 @@ def seed(layer: int, group: str, component: str, first_unit: int) -> int:
 
 @compiled(inline="always")
 def row_key(seed: int, unit: int, token: int) -> int:
-    """`unit` counts from the seed's first."""
+    """`unit` counts from the first unit of the seed."""
     key = (seed + unit * PER_UNIT + token * PER_TOKEN) & _WORD
     key = (key ^ key >> 15) * MIX[0] & _WORD
     key = (key ^ key >> 12) * MIX[1] & _WORD
@@ -46,7 +46,7 @@ def row_key(seed: int, unit: int, token: int) -> int:
 
 @compiled(inline="always")
 def of_bytes(address: int, offset: int, size: int, key: int) -> Any:
-    """Of part of a row, which starts `offset` bytes into it."""
+    """The checksum of part of a row, which starts `offset` bytes into it."""
     head, total = min(-offset % 8, size), uint64(0)
     pairs, low = pointer(address + head, numba.uint64), uint64(key + (offset + head) // 4 * STEP)
     count, high = (size - head) // 8, low + uint64(STEP)

@@ -6,25 +6,24 @@ stream from the plan, so a copy of any part of it is named by two marks and a by
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from transceiver.copy import checksum, convert
+from transceiver.copy.checksum import Checksum
 from transceiver.layouts.cache import CacheSpec, Component, Group
 from transceiver.layouts.layout import EVERY_TOKEN
 from transceiver.layouts.mark import Mark, Numbers
 from transceiver.layouts.plan import Piece
-from transceiver.memory.placement import Placement, Tables
+from transceiver.memory.placement import ALIGN, Placement
+from transceiver.memory.tables import NO_TABLES, FlatTables, Ints, Pages
 from transceiver.runtime.native import compiled
 
-Ints = NDArray[np.int64]
 Marks = tuple[int, Numbers, Numbers]
 """A request's tokens, and two marks."""
-Cut = tuple[Ints, Marks, int, int, int, NDArray[np.int32], Ints, int]
+Cut = tuple[Ints, Marks, int, int, int, Pages, Ints, Pages, Ints]
 """A `Copy` in the plain types that compiled code takes. They are the same for every cache, so it is compiled once."""
 
 # A job is a piece: UNITS x tokens x ROWS x COLUMNS runs of RUN contiguous bytes, and then its two sides. Its tokens are
@@ -41,8 +40,6 @@ JOB = DESTINATION + SIDE
 # the address BUFFER, and its tables start at the two TABLE entries.
 INDEX, FIRST, TOKENS, START, STOP, BUFFER, SOURCE_TABLE, DESTINATION_TABLE, TASK = range(9)
 
-ALIGN = 16
-"""The widest access of a kernel. A stream is cut only at multiples of it."""
 _UNCUT = 2**31
 
 
@@ -55,23 +52,32 @@ class Span(NamedTuple):
     start: int
     stop: int
 
+    def split(self, size: int) -> tuple["Span", "Span"]:
+        """Its first `size` bytes, and the rest."""
+        tokens, since, until, start, stop = self
+        return Span(tokens, since, until, start, start + size), Span(tokens, since, until, start + size, stop)
+
 
 class Copy(NamedTuple):
     """One launch. A side with no tables is the transfer buffer at the address `buffer`."""
 
     jobs: "Jobs"
     span: Span
-    source: Tables = ()
-    destination: Tables = ()
+    source: FlatTables = NO_TABLES
+    destination: FlatTables = NO_TABLES
     buffer: int = 0
-    tally: checksum.Tally | None = None
+    checksum: Checksum | None = None
+
+    def part(self, start: int, stop: int) -> "Copy":
+        """The copy of these of its bytes, counted from its own first."""
+        first = self.span.start
+        span = self.span._replace(start=first + start, stop=min(first + stop, self.span.stop))
+        return self._replace(span=span, buffer=self.buffer + start)
 
     def cut(self) -> Cut:
         tokens, since, until, start, stop = self.span
         marks = tokens, since.numbers, until.numbers
-        tables = self.source + self.destination
-        starts = np.array(list(accumulate(map(len, tables), initial=0)))
-        return self.jobs.array, marks, start, stop, self.buffer, np.concatenate(tables), starts, len(self.source)
+        return self.jobs.array, marks, start, stop, self.buffer, *self.source, *self.destination
 
 
 class Jobs:
@@ -87,17 +93,20 @@ class Jobs:
         source: Placement | None,
         destination: Placement | None,
         device: torch.device,
+        checks: bool = False,
     ) -> None:
-        self.packs, self.unpacks = destination is None, source is None
-        self.checks = False
-        """Whether its copies compute a checksum. Set it before a lane prepares them."""
+        """With `checks`, their copies compute a checksum."""
+        self.packs = destination is None
+        self.unpacks = source is None
+        self.checks = checks
+        self.prepared: Any = None
+        """What a copier has made ready for these jobs."""
         # With the widest elements first, no cut of the stream falls inside one.
         pieces = sorted(pieces, key=lambda piece: -spec.groups[piece.group].components[piece.component].item_bytes)
         # The array holds only the addresses of these tables, so they must live as long as it does.
         self._conversions = cache(partial(convert.table, device=device))
         jobs = [job for piece in pieces for job in _jobs(spec, piece, (source, destination), self._conversions)]
         self.array: Ints = np.array(jobs, np.int64).reshape(-1, JOB)
-        self._tables = sum(len(placement.regions) for placement in (source, destination) if placement)
         self.array[:, WIDTH] = _widths(self.array)
         self.widths = set(self.array[:, WIDTH].tolist())
         self.converts = bool(self.array[:, CONVERSION].any())
@@ -112,9 +121,11 @@ class Jobs:
         size = _size(self.array, (tokens, since.numbers, until.numbers))
         return Span(tokens, since, until, 0, size)
 
-    def nothing(self) -> Copy:
-        """A copy of no bytes, which loads all the code that a real one runs."""
-        return Copy(self, self.span(0, Mark(), Mark()), (np.empty(0, np.int32),) * self._tables)
+
+def nothing() -> Cut:
+    """A copy of no bytes, which loads all the compiled code that a real one runs."""
+    jobs, marks = np.empty((0, JOB), np.int64), (0, Mark().numbers, Mark().numbers)
+    return jobs, marks, 0, _size(jobs, marks), 0, *NO_TABLES, *NO_TABLES
 
 
 def _widths(jobs: Ints) -> Ints:
@@ -124,7 +135,7 @@ def _widths(jobs: Ints) -> Ints:
     """
     strides = (BASE, PAGE_STRIDE, OFFSET, PAGE_BYTES, UNIT, TOKEN, ROW, COLUMN)
     own = jobs[:, [RUN, *(side + column for side in (SOURCE, DESTINATION) for column in strides)]]
-    converted = jobs[:, [ITEM, NEW_ITEM]] * (jobs[:, [CONVERSION]] != 0)
+    converted = np.where(jobs[:, [CONVERSION]], jobs[:, [ITEM, NEW_ITEM]], 0)
     # In a transfer buffer, a job starts where those before it end.
     start = np.gcd.accumulate(jobs[:, [TOKEN_BYTES]])
     widths = np.gcd(np.gcd.reduce(np.hstack((own, converted, start)), axis=1), ALIGN)
@@ -137,11 +148,12 @@ def _jobs(
     placements: tuple[Placement | None, Placement | None],
     conversions: Callable[[str, str], torch.Tensor],
 ) -> list[list[int]]:
-    """One, unless its units lie too far apart for a kernel's 32 bits."""
+    """A piece is one job, unless its units lie too far apart for a kernel's 32 bits."""
     group = spec.groups[piece.group]
     component = group.components[piece.component]
     bound = {end: _side(group, piece, placement) for end, placement in enumerate(placements) if placement}
-    (rows, columns), run = (1, *component.shape)[-2:], 1
+    rows, columns = (1, *component.shape)[-2:]
+    run = 1
     extents = [
         side[OFFSET]
         + piece.units * side[UNIT]
@@ -159,9 +171,11 @@ def _jobs(
             run, rows = run * rows, 1
     for side, held in bound.values():
         # The stride of an axis with one index must not narrow the kernel's accesses.
-        side[ROW], side[COLUMN] = side[ROW] * (rows > 1), side[COLUMN] * (columns > 1)
+        side[ROW] = side[ROW] if rows > 1 else 0
+        side[COLUMN] = side[COLUMN] if columns > 1 else 0
         side[LOCAL_RUN] = run * held.item_bytes
-    new, conversion = bound[1][1] if 1 in bound else component, [0, 0]
+    new = bound[1][1] if 1 in bound else component
+    conversion = [0, 0]
     if new.dtype != component.dtype:
         dtypes = component.dtype, new.dtype
         conversion = [conversions(*dtypes).data_ptr(), convert.shift(*dtypes)]
@@ -172,22 +186,31 @@ def _jobs(
 
 
 def _side(sent: Group, piece: Piece, placement: Placement) -> tuple[list[int], Component]:
-    """With the component as that side holds it."""
-    shard, index = placement.shard, placement.shard.spec.locate(sent.wire_name, piece.layer)
+    """One side of a piece's job, and the piece's component as that side holds it."""
+    shard = placement.shard
+    index, position = shard.place(sent.wire_name, piece.layer)
     group, region = shard.spec.groups[index], placement.regions[index]
-    component, deal, cut = group.components[piece.component], shard.deal(group), region.pages_per_block > 1
-    view = region.views[shard.layers_of(group).index(piece.layer)][piece.component]
+    component, view = group.components[piece.component], region.views[position][piece.component]
     unit, token, *inner = view.strides
     skipped = (piece.first - shard.units(group, component).start) * unit
-    side = [placement.addresses[view.arena] + view.base + skipped * (not cut), view.page_stride]
-    side += [
-        view.offset + skipped * cut,
-        view.page_stride if cut else _UNCUT,
-        region.pages_per_block,
-        region.block_size,
-    ]
-    side += [unit * (piece.units > 1), token, *[0, *inner][-2:]]
-    return [*side, deal.below(piece.deal.period), deal.below(piece.deal.phase), 0, index], component
+    deal = shard.deal(group)
+
+    side = [0] * SIDE
+    side[BASE] = placement.addresses[view.arena] + view.base
+    side[PAGE_STRIDE] = view.page_stride
+    side[OFFSET] = view.offset
+    # Where a block is several pages, the units that are skipped may cross from one page to the next.
+    side[OFFSET if region.pages_per_block > 1 else BASE] += skipped
+    side[PAGE_BYTES] = view.page_stride if region.pages_per_block > 1 else _UNCUT
+    side[PAGES_PER_BLOCK] = region.pages_per_block
+    side[BLOCK_SIZE] = region.block_size
+    side[UNIT] = unit if piece.units > 1 else 0
+    side[TOKEN] = token
+    side[ROW], side[COLUMN] = [0, *inner][-2:]
+    side[LOCAL_PERIOD] = deal.below(piece.deal.period)
+    side[LOCAL_PHASE] = deal.below(piece.deal.phase)
+    side[GROUP] = index
+    return side, component
 
 
 @compiled(inline="always")
@@ -222,9 +245,9 @@ def _size(jobs: Ints, marks: Marks) -> int:
 
 
 @compiled()
-def tasks_and_tables(cut: Cut) -> tuple[Ints, NDArray[np.int32]]:
+def tasks_and_tables(cut: Cut) -> tuple[Ints, Pages]:
     """A task for each job that has bytes in the copy, and all the tables in one array."""
-    jobs, marks, start, stop, buffer, tables, starts, sources = cut
+    jobs, marks, start, stop, buffer, source, source_bounds, destination, destination_bounds = cut
     tasks = np.zeros((len(jobs), TASK), np.int64)
     count = position = 0
     for index in range(len(jobs)):
@@ -234,8 +257,8 @@ def tasks_and_tables(cut: Cut) -> tuple[Ints, NDArray[np.int32]]:
         task[START], task[STOP] = max(start - position, 0), min(stop - position, size)
         if task[START] < task[STOP]:
             task[INDEX], task[FIRST], task[TOKENS], task[BUFFER] = index, first, tokens, buffer + position - start
-            task[SOURCE_TABLE] = starts[job[SOURCE + GROUP]]
-            task[DESTINATION_TABLE] = starts[min(sources + job[DESTINATION + GROUP], len(starts) - 1)]
+            task[SOURCE_TABLE] = source_bounds[job[SOURCE + GROUP]]
+            task[DESTINATION_TABLE] = len(source) + destination_bounds[job[DESTINATION + GROUP]]
             count += 1
         position += size
-    return tasks[:count], tables
+    return tasks[:count], np.concatenate((source, destination))

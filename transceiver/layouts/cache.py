@@ -160,10 +160,6 @@ class CacheSpec:
         groups = (replace(bare, layers=tuple(sorted(layers))) for bare, layers in kinds.values())
         return CacheSpec(self.layers, tuple(groups))
 
-    def locate(self, wire_name: str, layer: int) -> int:
-        """The index of the group that holds this layer of that kind."""
-        return next(i for i, group in enumerate(self.groups) if group.wire_name == wire_name and layer in group.layers)
-
     def group(self, group: Group | str) -> Group:
         """The group of that name. A `Group` stands for itself, even if it is not one of this cache's."""
         if isinstance(group, Group):

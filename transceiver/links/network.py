@@ -1,18 +1,18 @@
 """This host's interfaces, and UCX's transports under the four names that we report."""
 
 import ipaddress
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
 import psutil
 
-from transceiver.control.address import is_loopback, is_wildcard
+from transceiver.control.address import is_loopback
 from transceiver.errors import Incompatible, SetupError
 
 TRANSPORTS = ("tcp", "rdma", "shm", "cuda_ipc")
 # Slowest first. Between two GPUs, shared memory means two more copies through the host.
 _BY_SPEED = {"cpu": ("tcp", "rdma", "shm"), "cuda": ("tcp", "shm", "rdma", "cuda_ipc")}
+WITHIN_HOST = {"cpu": "shm", "cuda": "cuda_ipc"}
 _UCX_NAMES = {
     "tcp": ("tcp",),
     "rdma": ("rc_", "dc_", "ud_", "srd"),
@@ -23,9 +23,8 @@ REMEDIES = {
     "tcp": "add tcp to UCX_TLS",
     "rdma": "the UCX from PyPI has no verbs, so install one that has and set RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY=true; "
     "give the process /dev/infiniband, and check UCX_TLS and UCX_NET_DEVICES",
-    "shm": "put both ranks on one host and in one IPC and one PID namespace, with sm in UCX_TLS",
-    "cuda_ipc": "put both ranks on one host's GPUs, with cuda_ipc in UCX_TLS and no expandable_segments in the "
-    "sender's PYTORCH_CUDA_ALLOC_CONF; some drivers also need one PID namespace",
+    "shm": "put both ranks on one host and in one PID namespace, with sm in UCX_TLS",
+    "cuda_ipc": "put both ranks on one host's GPUs, with cuda_ipc in UCX_TLS; some drivers also need one PID namespace",
 }
 
 
@@ -43,21 +42,6 @@ def rdma_ports() -> list[str]:
     return sorted(f"{port.parts[-3]}:{port.name}" for port in Path("/sys/class/infiniband").glob("*/ports/*"))
 
 
-def ucx_options(host: str, ports: range | None, device: str) -> dict[str, str]:
-    """UCX's TCP transport listens on every interface unless it is told which. The user's own variables win."""
-    options = {}
-    if not is_wildcard(host):
-        options["NET_DEVICES"] = ",".join([interface(host), *([] if is_loopback(host) else rdma_ports())])
-    if ":" in host:
-        options["TCP_AF_PRIO"] = "inet6,inet"
-    if ports:
-        options["TCP_PORT_RANGE"] = f"{ports[0]}-{ports[-1]}"
-    if device == "cuda":
-        # Its cache would keep every dead sender's buffer allocated. Each link holds its own mapping open instead.
-        options["CUDA_IPC_CACHE"] = "n"
-    return {name: value for name, value in options.items() if f"UCX_{name}" not in os.environ}
-
-
 def kind(ucx_name: str) -> str:
     """Our name for one of UCX's transports."""
     return next((ours for ours, prefixes in _UCX_NAMES.items() if ucx_name.startswith(prefixes)), "other")
@@ -69,6 +53,11 @@ def transports(ucx_names: Iterable[str], device: str) -> list[str]:
     return [each for each in _BY_SPEED[device] if each in kinds]
 
 
-def require(required: str | None, transport: str, device: str, peer: str) -> None:
+def slowest(ucx_names: Iterable[str], device: str) -> str:
+    """Our name for a link whose bytes take these UCX transports."""
+    return next(iter(transports(ucx_names, device)), "other")
+
+
+def require(required: str | None, transport: str, device: str) -> None:
     if required and transport not in _BY_SPEED[device][_BY_SPEED[device].index(required) :]:
-        raise Incompatible(f"the link to {peer} uses {transport}, and {required} is required; {REMEDIES[required]}")
+        raise Incompatible(f"the link to the peer uses {transport}, and {required} is required; {REMEDIES[required]}")

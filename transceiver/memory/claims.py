@@ -8,23 +8,18 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from transceiver.memory.overlap import Alias
+from transceiver.memory.tables import Ints, Pages
 from transceiver.runtime.native import compiled
-
-Ints = NDArray[np.int64]
-Pages = NDArray[np.int32]
 
 READ, WRITE = 1, 1 << 32
 """What a claim adds to the count of each of its pages."""
 
 
 class Extent(NamedTuple):
-    """One group's table, as the entries from `start` to `stop`. It holds this rank's tokens `first` to `end`."""
+    """What one group's table holds: this rank's tokens from `first` to `end`."""
 
-    start: int
-    stop: int
     per_token: bool
     first: int
     end: int
@@ -33,10 +28,11 @@ class Extent(NamedTuple):
 
 
 class Claim(NamedTuple):
-    """It uses the pages of a request's tokens, but only reads those that hold no more than its first `held`."""
+    """A claim on a request's pages for some `use`. Pages that hold only its first `held` tokens are just read."""
 
     pages: Pages
-    """The request's tables, end to end."""
+    bounds: Ints
+    """With `pages`, the request's `FlatTables`."""
     extents: Ints
     """An `Extent` for each group."""
     held: int
@@ -49,7 +45,7 @@ class Conflict(NamedTuple):
 
 
 _GROUP, _OTHER, _STEP, _OTHER_STEP, _LOW, _HIGH = range(len(Alias._fields))
-_START, _STOP, _PER_TOKEN, _FIRST, _END, _BLOCK_SIZE, _PAGES_PER_BLOCK = range(len(Extent._fields))
+_PER_TOKEN, _FIRST, _END, _BLOCK_SIZE, _PAGES_PER_BLOCK = range(len(Extent._fields))
 
 
 class Claims:
@@ -58,16 +54,17 @@ class Claims:
         own = [Alias(group, group, 1, 1, 0, 0) for group in range(len(pages))]
         self._aliases = np.array(sorted([*own, *aliases]), np.int64)
         self._starts = np.cumsum([0, *pages], dtype=np.int64)
-        self._counts, self._no_counts = np.zeros((2, self._starts[-1]), np.int64)
+        self._counts = np.zeros(self._starts[-1], np.int64)
+        self._no_counts = np.zeros_like(self._counts)
 
     def take(self, claim: Claim) -> Conflict | None:
-        """It takes all the pages, or else none."""
+        """Claim all the pages, or else none."""
         group, page = _take(self._counts, self._starts, self._aliases, *claim, True)
         return Conflict(group, page) if group >= 0 else None
 
     def repeated(self, claim: Claim) -> Conflict | None:
         """A page that shares memory with another of the same claim."""
-        group, page = _take(self._no_counts, self._starts, self._aliases, *claim._replace(use=WRITE), False)
+        group, page = _take(self._no_counts, self._starts, self._aliases, *claim[:-1], WRITE, False)
         return Conflict(group, page) if group >= 0 else None
 
     def release(self, claim: Claim) -> None:
@@ -77,53 +74,62 @@ class Claims:
 def load() -> None:
     """Load the compiled code now, and not in the first request."""
     claims = Claims([0], ())
-    nothing = Claim(np.empty(0, np.int32), np.array([Extent(0, 0, False, 0, 0, 1, 1)]), 0, WRITE)
+    nothing = Claim(np.empty(0, np.int32), np.zeros(2, np.int64), np.array([Extent(False, 0, 0, 1, 1)]), 0, WRITE)
     claims.take(nothing)
     claims.release(nothing)
 
 
 @compiled()
-def _entries(pages: Pages, extent: Ints, held: int) -> tuple[int, int]:
+def _entries(table: Pages, extent: Ints, held: int) -> tuple[int, int]:
     """Where the entries that a claim only reads begin, and where those that it uses do. Earlier ones are ignored."""
-    start, stop, first, end = extent[_START], extent[_STOP], extent[_FIRST], extent[_END]
-    size, width = extent[_BLOCK_SIZE], extent[_PAGES_PER_BLOCK]
-    new = max(first, held * extent[_PER_TOKEN])
-    kept = min(start + first // size * width, stop)
-    used = min(start + new // size * width, stop) if new < end else stop
+    first, end, size, width = extent[_FIRST], extent[_END], extent[_BLOCK_SIZE], extent[_PAGES_PER_BLOCK]
+    new = max(first, held) if extent[_PER_TOKEN] else first
+    kept = min(first // size * width, len(table))
+    used = min(new // size * width, len(table)) if new < end else len(table)
     # In a ring of blocks, a window's newest tokens lie in its oldest block, before the oldest tokens.
-    if width == 1 and kept + 1 < stop and pages[kept] == pages[stop - 1] and (end - 1) % size < first % size:
+    if width == 1 and kept + 1 < len(table) and table[kept] == table[-1] and (end - 1) % size < first % size:
         kept += 1
     return kept, max(kept, used)
 
 
 @compiled()
-def _add(counts: Ints, starts: Ints, pages: Pages, extents: Ints, held: int, use: int, sign: int) -> None:
+def _add(counts: Ints, starts: Ints, pages: Pages, bounds: Ints, extents: Ints, held: int, use: int, sign: int) -> None:
     for group in range(len(extents)):
-        kept, used = _entries(pages, extents[group], held)
+        table = pages[bounds[group] : bounds[group + 1]]
+        kept, used = _entries(table, extents[group], held)
         own = counts[starts[group] :]
-        for page in pages[kept:used]:
+        for page in table[kept:used]:
             own[np.uint32(page)] += sign * READ
-        for page in pages[used : extents[group, _STOP]]:
+        for page in table[used:]:
             own[np.uint32(page)] += sign * use
 
 
 @compiled()
 def _take(
-    counts: Ints, starts: Ints, aliases: Ints, pages: Pages, extents: Ints, held: int, use: int, keep: bool
+    counts: Ints,
+    starts: Ints,
+    aliases: Ints,
+    pages: Pages,
+    bounds: Ints,
+    extents: Ints,
+    held: int,
+    use: int,
+    keep: bool,
 ) -> tuple[int, int]:
     """The first group and page in conflict, or -1. The claim's own counts go in first, so that repeats show too."""
-    _add(counts, starts, pages, extents, held, use, 1)
-    group = page = -1
+    _add(counts, starts, pages, bounds, extents, held, use, 1)
+    conflict = -1, -1
     for alias in aliases:
-        extent, other = extents[alias[_GROUP]], alias[_OTHER]
-        used = pages[_entries(pages, extent, held)[1] : extent[_STOP]]
+        group, other = alias[_GROUP], alias[_OTHER]
+        table = pages[bounds[group] : bounds[group + 1]]
+        used = table[_entries(table, extents[group], held)[1] :]
         page = _over(used, counts[starts[other] : starts[other + 1]], alias, _highest_count(alias, use))
         if page >= 0:
-            group = alias[_GROUP]
+            conflict = group, page
             break
-    if group >= 0 or not keep:
-        _add(counts, starts, pages, extents, held, use, -1)
-    return group, page
+    if conflict[0] >= 0 or not keep:
+        _add(counts, starts, pages, bounds, extents, held, use, -1)
+    return conflict
 
 
 @compiled(inline="always")

@@ -6,7 +6,7 @@ import torch
 
 from transceiver.errors import SetupError
 from transceiver.layouts.layout import Shard
-from transceiver.memory import claims, overlap, placement
+from transceiver.memory import claims, overlap, tables
 from transceiver.memory.claims import Claims
 from transceiver.memory.placement import Placement, Region
 
@@ -38,7 +38,7 @@ class Memory:
         self._tensors, self._storages = (*arenas, *owners), [arena.untyped_storage() for arena in arenas]
         self._registered_place = self._place()
         claims.load()
-        placement.load()
+        tables.load()
 
     def check_in_place(self) -> None:
         """The kernels hold bare addresses, and PyTorch frees the old memory when it moves a tensor's storage."""

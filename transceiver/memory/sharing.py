@@ -14,12 +14,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from transceiver.errors import TransceiverError
+from transceiver.errors import Unreachable
 from transceiver.runtime import cuda
-
-
-class Unmappable(TransceiverError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -56,42 +52,69 @@ def allocate(size: int, device: torch.device) -> torch.Tensor:
         os.close(descriptor)
         raise
     tensor = torch.frombuffer(mapped, dtype=torch.uint8)
-    _memfds[tensor.data_ptr()] = HostHandle(os.getpid(), descriptor, name)
-    weakref.finalize(mapped, _forget, tensor.data_ptr())
+    handle = _memfds[tensor.data_ptr()] = HostHandle(os.getpid(), descriptor, name)
+    weakref.finalize(mapped, _forget, tensor.data_ptr(), handle)
     return tensor
 
 
-def _forget(address: int) -> None:
-    os.close(_memfds.pop(address).descriptor)
+def _forget(address: int, handle: HostHandle) -> None:
+    # The memory is unmapped before this is called, so another thread may have been given the same address.
+    if _memfds.get(address) is handle:
+        del _memfds[address]
+    os.close(handle.descriptor)
 
 
 def export(tensor: torch.Tensor) -> Handle:
     if tensor.is_cuda:
-        try:
-            return Handle(None, *cuda.export(tensor), tensor.nbytes)
-        except cuda.CudaError as error:
-            raise Unmappable(f"the sender cannot export its GPU memory ({error})") from error
+        return _export_gpu(tensor.data_ptr(), tensor.nbytes, tensor.device)
     base = tensor.untyped_storage().data_ptr()
     if base not in _memfds:
-        raise Unmappable("the sender's memory does not come from transceiver.zeros")
+        raise Unreachable("the sender's memory does not come from transceiver.zeros")
     return Handle(_memfds[base], b"", tensor.data_ptr() - base, tensor.nbytes)
+
+
+def _export_gpu(address: int, size: int, device: torch.device) -> Handle:
+    try:
+        return Handle(None, *cuda.export(address, device), size)
+    except cuda.CudaError as error:
+        raise Unreachable(f"the sender cannot export its GPU memory ({error})") from error
+
+
+class Allocation:
+    """Bytes that can be exported however PyTorch's allocator is set up. Its expandable segments cannot be."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._size = size
+        self._device = device
+        self._tensor = allocate(size, device) if device.type == "cpu" else None
+        self.address = cuda.allocate(size, device) if self._tensor is None else self._tensor.data_ptr()
+
+    def export(self) -> Handle:
+        return _export_gpu(self.address, self._size, self._device) if self._tensor is None else export(self._tensor)
+
+    def close(self) -> None:
+        if self._device.type == "cuda":
+            cuda.free(self.address, self._device)
+        self._tensor = None
 
 
 class HostMapping:
     """A peer's memfd, read-only and with every page faulted in."""
 
+    transport = "shm"
+
     def __init__(self, handle: Handle) -> None:
         if handle.host is None or not re.fullmatch("transceiver-[0-9a-f]{32}", handle.host.name):
-            raise Unmappable("the sender's memory is not in shared host memory")
+            raise Unreachable("the sender's memory is not in shared host memory")
         path = f"/proc/{handle.host.pid}/fd/{handle.host.descriptor}"
         try:
             # On another host, or in another PID namespace, the path is some other file. The random name tells.
             if os.readlink(path) != f"/memfd:{handle.host.name} (deleted)":
-                raise Unmappable("the sender is on another host or in another PID namespace")
+                raise Unreachable("the sender is on another host or in another PID namespace")
             with open(path, "rb") as file:
                 mapped = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
         except OSError as error:
-            raise Unmappable(f"cannot open the sender's memory ({error.strerror})") from error
+            raise Unreachable(f"cannot open the sender's memory ({error.strerror})") from error
         _check_bounds(handle, len(mapped))
         self.bytes = np.frombuffer(mapped, np.uint8, handle.size, handle.offset)
         self.address = self.bytes.ctypes.data
@@ -103,23 +126,28 @@ class HostMapping:
 class GpuMapping:
     """A peer's GPU allocation. It stays allocated, even past its owner's death, until `close`."""
 
+    transport = "cuda_ipc"
+
     def __init__(self, handle: Handle, device: torch.device) -> None:
         if not handle.gpu:
-            raise Unmappable("the sender's memory is not on a GPU")
+            raise Unreachable("the sender's memory is not on a GPU")
         try:
             base, size = cuda.attach(handle.gpu, device)
         except (cuda.CudaError, ValueError) as error:
-            raise Unmappable(f"cannot open the sender's GPU memory ({error})") from error
+            raise Unreachable(f"cannot open the sender's GPU memory ({error})") from error
         self.close = weakref.finalize(self, cuda.detach, base, device)
         _check_bounds(handle, size)
         self.address = base + handle.offset
 
 
-def attach(handle: Handle, device: torch.device) -> HostMapping | GpuMapping:
+Mapping = HostMapping | GpuMapping
+
+
+def attach(handle: Handle, device: torch.device) -> Mapping:
     """Map a peer's memory so that `device` can read it."""
     return GpuMapping(handle, device) if device.type == "cuda" else HostMapping(handle)
 
 
 def _check_bounds(handle: Handle, size: int) -> None:
     if not 0 <= handle.offset < handle.offset + handle.size <= size:
-        raise Unmappable("the sender's memory is smaller than it says")
+        raise Unreachable("the sender's memory is smaller than it says")

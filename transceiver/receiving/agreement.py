@@ -9,8 +9,9 @@ from transceiver.control import messages as m
 from transceiver.errors import TransferError
 from transceiver.receiving.incoming import Incoming, Receipt
 from transceiver.settings import Settings
+from transceiver.transfer import UsedKeys
 
-Send = Callable[[m.Message], None]
+Send = Callable[[object], None]
 
 
 class Leader:
@@ -18,7 +19,8 @@ class Leader:
 
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
-        self._epoch, self._serial = secrets.token_bytes(8), count()
+        self._epoch = secrets.token_bytes(8)
+        self._serial = count()
         self._followers: dict[int, Send] = {}
         self._backlog: dict[int, list[m.Message]] = defaultdict(list)
         self._open: dict[bytes, tuple[Incoming, dict[int, m.Report]]] = {}
@@ -38,30 +40,46 @@ class Leader:
         if report.id not in self._open:
             return
         incoming, reports = self._open[report.id]
-        if any(not report.failure and each.replica != report.replica for each in reports.values()):
+        if reports and not report.failure and report.replica != next(iter(reports.values())).replica:
             odd = TransferError(f"the receiver's ranks disagree on the replica that takes {report.key!r}")
             report = m.Report(report.key, report.id, m.Failure.of(odd))
         reports[rank] = report
         if report.failure or len(reports) == self._ranks:
             del self._open[report.id]
-            flows = tuple(flow for _, each in sorted(reports.items()) for flow in each.flows)
-            receipt = Receipt(flows, max(each.seconds for each in reports.values()))
+            # This rank's caller hears first, since it has the first token to give out.
+            if report.failure:
+                incoming.decide(report.failure.error())
+            else:
+                incoming.decide(None, _receipt(reports))
             self._tell(m.Verdict(report.key, report.id, report.failure))
-            incoming.decide(report.failure.error() if report.failure else None, receipt)
 
     def tick(self) -> None:
         """Each open transfer has its own deadline."""
 
     def _tell(self, message: m.Message) -> None:
         for rank in range(1, self._ranks):
-            (self._followers.get(rank) or self._backlog[rank].append)(message)
+            if rank in self._followers:
+                self._followers[rank](message)
+            else:
+                self._backlog[rank].append(message)
+
+
+def _receipt(reports: dict[int, m.Report]) -> Receipt:
+    flows: tuple[m.Flow, ...] = ()
+    seconds = 0.0
+    for rank in range(len(reports)):
+        flows += reports[rank].flows
+        seconds = max(seconds, reports[rank].seconds)
+    return Receipt(flows, seconds)
 
 
 class Follower:
     """Matches what rank 0 says of a key with this rank's own `expect` of it, whichever comes first."""
 
-    def __init__(self, send: Send, settings: Settings, used: Callable[[str], bool]) -> None:
-        self._send, self._settings, self._used = send, settings, used
+    def __init__(self, send: Send, settings: Settings, used: UsedKeys) -> None:
+        self._send = send
+        self._settings = settings
+        self._used = used
         self._open: dict[str, Incoming] = {}
         self._early: dict[str, tuple[float, m.Begin | m.Verdict]] = {}
         self._unnamed: dict[str, tuple[float, m.Failure]] = {}
@@ -79,12 +97,12 @@ class Follower:
 
     def hear(self, message: m.Begin | m.Verdict) -> None:
         incoming = self._open.get(message.key)
-        if not incoming and not self._used(message.key):
+        if not incoming and message.key not in self._used:
             self._early[message.key] = (self._settings.clock() + self._settings.timeout, message)
         elif isinstance(message, m.Verdict):
             if incoming and incoming.id in (None, message.id):
                 incoming.decide(message.failure.error() if message.failure else None)
-        elif incoming and incoming.id is None and not incoming.failing:
+        elif incoming and incoming.id is None and not incoming.error:
             incoming.begin(message.id)
         else:
             gone = m.Failure.of(TransferError(f"a receiving rank has already ended transfer {message.key!r}"))

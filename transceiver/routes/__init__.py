@@ -1,1 +1,1 @@
-"""How bytes cross: `direct` reads the sender's memory, and `packer` and `unpacker` are the UCX route's ends."""
+"""How a cache's bytes cross. `direct` reads the sender's pool, and `staged` goes through its transfer buffer."""

@@ -12,8 +12,7 @@ Steps = Generator[Any, None, None]
 
 
 class Awaitable(ABC):
-    def __init__(self) -> None:
-        self._tasks: WeakKeyDictionary[asyncio.Task[Any], Steps] | None = None
+    _tasks: WeakKeyDictionary[asyncio.Task[Any], Steps] | None = None
 
     @abstractmethod
     def wait(self) -> None: ...
@@ -49,7 +48,7 @@ class Awaitable(ABC):
         return self._steps(error).send(None)
 
     def _steps(self, interruption: BaseException | None) -> Steps:
-        """Those of the task that is running, since several may await one transfer."""
+        """The steps of the running task's own wait, since several tasks may await one transfer."""
         task = asyncio.current_task()
         assert task
         self._tasks = self._tasks or WeakKeyDictionary()

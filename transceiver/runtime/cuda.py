@@ -52,11 +52,23 @@ def synchronize(device: torch.device) -> None:
             call(driver.cuCtxSynchronize)
 
 
-def export(tensor: torch.Tensor) -> tuple[bytes, int]:
-    """The IPC handle of the allocation that holds a tensor, and the tensor's offset in it."""
-    with context(tensor.device):
-        base, _ = call(driver.cuMemGetAddressRange, tensor.data_ptr())
-        return bytes(call(driver.cuIpcGetMemHandle, base).reserved), tensor.data_ptr() - int(base)
+def allocate(size: int, device: torch.device) -> int:
+    """The address of new memory, which does not come from PyTorch's allocator."""
+    torch.cuda.empty_cache()
+    with context(device):
+        return int(call(driver.cuMemAlloc, size))
+
+
+def free(address: int, device: torch.device) -> None:
+    with context(device):
+        call(driver.cuMemFree, address)
+
+
+def export(address: int, device: torch.device) -> tuple[bytes, int]:
+    """The IPC handle of the allocation that holds an address, and the address's offset in it."""
+    with context(device):
+        base, _ = call(driver.cuMemGetAddressRange, address)
+        return bytes(call(driver.cuIpcGetMemHandle, base).reserved), address - int(base)
 
 
 def attach(handle: bytes, device: torch.device) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""A rank's event loop: one thread for sockets, UCX, GPU events and deadlines, and the lock that orders all events."""
+"""A rank's event loop: one thread for sockets, links and deadlines, and the lock that orders all events."""
 
 import logging
 import os
@@ -8,9 +8,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
-from transceiver.runtime.spin import Probe, Spinner
+from transceiver.runtime import spin
 
 log = logging.getLogger("transceiver")
 
@@ -18,21 +18,17 @@ TICK_SECONDS = 0.1
 
 
 class Source(Protocol):
-    """Work that must be asked for its news. The loop calls these without the lock."""
+    """Something that must be asked for its news. The loop calls it without the lock."""
 
-    def poll(self) -> bool:
-        """Do what is due, and say whether there was any."""
+    def poll(self) -> None:
+        """Do what is due."""
 
-    def probe(self) -> Probe | None: ...
-
-    def arm(self) -> bool:
-        """Whether the loop may sleep: a descriptor will then wake it."""
+    def arm(self) -> float:
+        """Say how many seconds the loop may sleep. A descriptor that it watches wakes it sooner."""
 
 
 class Loop:
     """State changes only under `lock`, on whichever thread has the event. Nothing waits while it holds the lock.
-
-    After its last event the loop spins for `linger` seconds, and then sleeps.
 
     An exception in a source or a callback may have left a transfer half done, and nothing would ever end that one. So
     the loop stops at the first, and calls `failed` on its own thread.
@@ -42,22 +38,27 @@ class Loop:
         self,
         tick: Callable[[], None],
         failed: Callable[[BaseException], None],
-        linger: float,
         context: AbstractContextManager[None],
+        linger: float = 0.0,
     ) -> None:
+        """The loop's thread runs inside `context`. After an event it stays awake for `linger` seconds."""
         self.lock = threading.RLock()
         self.sources: list[Source] = []
-        self._tick, self._linger, self._context = tick, linger, context
+        self._tick = tick
         self._failed = failed
+        self._context = context
+        self._linger = linger
         self._failure: BaseException | None = None
         self._epoll = select.epoll()
         self._watched: dict[int, Callable[[], object]] = {}
         self._wake = os.eventfd(0, os.EFD_NONBLOCK)
         self.watch(self._wake, lambda: os.eventfd_read(self._wake))
-        self._spinner = Spinner(self._epoll.fileno()) if linger else None
         self._deferred: deque[Callable[[], object]] = deque()
+        self._helpers: set[threading.Thread] = set()
         self._open = True
         self._thread = threading.Thread(target=self._work, name="transceiver", daemon=True)
+        if linger:
+            spin.until_readable(self._wake, 0)
 
     def start(self) -> None:
         self._thread.start()
@@ -72,7 +73,7 @@ class Loop:
 
     def wake(self) -> None:
         """Have the sources polled again. Call it under the lock."""
-        if self._open and threading.current_thread() is not self._thread:
+        if self._open and threading.get_ident() != self._thread.ident:
             os.eventfd_write(self._wake, 1)
 
     def soon(self, action: Callable[[], object]) -> None:
@@ -96,6 +97,35 @@ class Loop:
                 # Ctrl-C and `sys.exit` still end the program. On any other thread they would end only that thread.
                 if not isinstance(error, Exception) and threading.current_thread() is threading.main_thread():
                     raise
+
+    def offload(self, work: Callable[[], Any], done: Callable[[Any], None] = lambda outcome: None) -> None:
+        """Run slow work without the lock, on a thread of its own, so that it holds up no call and no other peer.
+
+        `done` is then called under the lock, with the work's result or with the exception that it raised.
+        """
+
+        def run() -> None:
+            try:
+                outcome = work()
+            except Exception as error:
+                outcome = error
+            with self.lock:
+                self.serial(done, outcome)
+                self._helpers.remove(helper)
+
+        helper = threading.Thread(target=run, name="transceiver-helper", daemon=True)
+        with self.lock:
+            helper.start()
+            self._helpers.add(helper)
+
+    def finish_offloaded(self) -> None:
+        """Wait until all offloaded work has ended. Call it without the lock."""
+        while True:
+            with self.lock:
+                helper = next(iter(self._helpers), None)
+            if not helper:
+                return
+            helper.join()
 
     def close(self) -> None:
         with self.lock:
@@ -122,34 +152,23 @@ class Loop:
             self._failed(self._failure)
 
     def _run(self) -> None:
-        next_tick = last_event = 0.0
+        next_tick = 0.0
+        events: list[tuple[int, int]] = []
         while self._open and not self._failure:
-            busy = any([source.poll() for source in self.sources])
-            if self._deferred:
-                self.flush()
-                busy = True
+            for source in self.sources:
+                source.poll()
             now = time.monotonic()
             if now >= next_tick:
                 next_tick = now + TICK_SECONDS
                 self.serial(self._tick)
-                continue
-            if busy:
-                last_event = now
-            sleep = not busy and self._idle(last_event + self._linger - now)
-            for descriptor, _ in self._epoll.poll(next_tick - now if sleep else 0):
+            if self._deferred:
+                self.flush()
+            sleep = next_tick - now
+            for source in self.sources:
+                sleep = min(sleep, source.arm())
+            if events and self._linger:
+                spin.until_readable(self._epoll.fileno(), min(sleep, self._linger))
+            events = self._epoll.poll(sleep)
+            for descriptor, _ in events:
                 if readable := self._watched.get(descriptor):
                     readable()
-
-    def _idle(self, linger: float) -> bool:
-        """Wait a little for news, and say whether it is time to sleep."""
-        if self._spinner:
-            probes = [probe for source in self.sources if (probe := source.probe())]
-            if linger > 0 and self._spinner.wait(probes, linger):
-                return False
-        if all(source.arm() for source in self.sources):
-            return True
-        # A source has work under way that no descriptor will announce.
-        if self._spinner:
-            self._spinner.wait(probes, self._linger)
-        os.sched_yield()
-        return False

@@ -3,30 +3,37 @@
 import ctypes
 import zlib
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numba
 from llvmlite import ir
-from numba.core import cgutils
 from numba.extending import intrinsic
-
-_SHARED = (Path(__file__), *(Path(__file__).parent.parent / "copy" / name for name in ("jobs.py", "checksum.py")))
-_DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in _SHARED))
 
 
 def compiled(**options: object) -> Callable[[Any], Any]:
-    """`numba.njit`, cached on disk.
+    """`numba.njit`, cached on disk wherever numba finds a folder that it can write to.
 
-    numba notices a change only in a function's own file, yet builds in what that takes from others. A stale kernel
-    would copy the wrong bytes, so the name that it is cached under carries a digest of all the files it can draw on.
+    numba notices a change only in a function's own file, yet builds in what the function takes from other files. A
+    stale kernel would copy the wrong bytes, so its name in the cache carries a digest of those files.
     """
 
     def decorate(function: Any) -> Any:
-        function.__qualname__ += f"_{_DIGEST}"
-        return numba.njit(cache=True, **options)(function)
+        function.__qualname__ += f"_{_digest()}"
+        try:
+            return numba.njit(cache=True, **options)(function)
+        except RuntimeError:  # The install and HOME are both read-only, so each start compiles the function.
+            return numba.njit(**options)(function)
 
     return decorate
+
+
+@cache
+def _digest() -> int:
+    """Of every file of this package that defines compiled code."""
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py")))
+    return zlib.crc32(b"".join(source for source in sources if b"@compiled(" in source or b"@intrinsic" in source))
 
 
 def address_of(function: Any) -> int:
@@ -46,11 +53,11 @@ def pointer(typing: Any, address: Any, kind: Any) -> Any:
 
 @intrinsic
 def call(typing: Any, function: Any, arguments: Any) -> Any:
-    """Call the function at an address. It takes integers and pointers, given as a tuple, and returns an int."""
+    """Call the C function at an address. It takes integers and pointers, given as a tuple, and returns an int."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        given = zip(cgutils.unpack_tuple(builder, values[1]), arguments, strict=True)
-        words = [context.cast(builder, value, kind, numba.int64) for value, kind in given]
+        given = [builder.extract_value(values[1], index) for index in range(len(arguments))]
+        words = [context.cast(builder, value, kind, numba.int64) for value, kind in zip(given, arguments, strict=True)]
         kind = ir.FunctionType(ir.IntType(32), [ir.IntType(64)] * len(words))
         return builder.call(builder.inttoptr(values[0], kind.as_pointer()), words)
 

@@ -1,36 +1,36 @@
-"""The sender's end of one transfer, on one rank."""
+"""The sender's end of one transfer, on one rank: the caller's calls, and the actions of its state machine."""
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import repeat
-from threading import RLock
+from functools import partial
+from typing import Protocol
 
-from transceiver.control.messages import MAX_NOTE_BYTES, Failure, Message, Offer, Ready, Revoked
+from transceiver.control.messages import MAX_NOTE_BYTES, Failure, Offer, Ready, Revoked
 from transceiver.errors import Cancelled, LeaseLost, SetupError, TransferError, integer
 from transceiver.layouts.mark import Mark
 from transceiver.memory.lease import Lease
-from transceiver.memory.placement import GivenTables
-from transceiver.memory.reservation import Held, Reservation
-from transceiver.settings import Settings
-from transceiver.transfer import Transfer
+from transceiver.memory.reservation import Reservation
+from transceiver.memory.tables import NO_TABLES, FlatTables, GivenTables
+from transceiver.sending.states import AWAITED, Action, Event, State, step
+from transceiver.transfer import Home, Transfer
+
+
+class Reader(Protocol):
+    """A receiving rank that wants the offer."""
+
+    def send(self, message: object) -> None: ...
+
+    def update(self, offer: "Outgoing") -> None:
+        """The offer has released more, or has ended."""
 
 
 @dataclass
-class Reader:
-    """A receiving rank that has been sent the offer. `advanced` lets its route go on."""
+class _Release:
+    """A call of `advance` or `seal`. It takes effect once the device has written what it releases."""
 
-    send: Callable[[Message], None]
-    advanced: Callable[[], None] | None = None
-    told: tuple[int, ...] = ()
-    """How many entries of each table it has been sent."""
-
-
-@dataclass
-class _LetGo:
     mark: Mark
     note: bytes | None
-    written: bool = False
+    is_written: bool = False
 
 
 class Outgoing(Transfer):
@@ -38,125 +38,141 @@ class Outgoing(Transfer):
 
     def __init__(
         self,
+        home: Home,
         key: str,
-        settings: Settings,
-        lock: RLock,
-        *,
-        whole: Mark,
-        replica: int,
         reservation: Reservation,
-        held: Held | None,
+        timeout: float,
+        tables: FlatTables,
+        replica: int,
         lease: Lease,
-        when_written: Callable[[Callable[[], None]], None],
-        ended: Callable[["Outgoing"], None],
     ) -> None:
-        super().__init__(key, settings, lock, reservation)
-        self.whole, self.lease, self._replica = whole, lease, replica
-        self._held, self.tables = held, held.tables if held else ()
-        self.mark = Mark()
+        """A rank of another replica has `NO_TABLES`."""
+        super().__init__(home, key, reservation, min(home.settings.lease, timeout))
+        self.state = State.UNWANTED
         self.id: bytes | None = None
-        self.readers: dict[object, Reader] = {}
+        self.tables = tables
+        self.lease = lease
+        self.mark = Mark()
+        self.whole = Mark(self.tokens, home.memory.shard.spec.layers + 1)
+        self.readers: dict[Reader, FlatTables | None] = {}
+        """Each receiving rank that has been sent the offer, and the tables that it knows."""
+        self._replica = replica
         self._note: bytes | None = None
-        self._waiting: deque[_LetGo] = deque()
-        self._when_written, self._on_end = when_written, ended
+        self._releases: deque[_Release] = deque()
 
     def extend(self, tables: GivenTables) -> None:
-        """Add these entries to the ends of its tables. A table must reach a token before that token is let go."""
-        self._birthplace.check()
+        """Add these entries to the ends of its tables. A table must reach a token before that token is released."""
+        self._check_process()
         with self._lock:
-            if self._held and not self.done:
-                held = self._reservation.extend(self._held, tables)
-                self._reservation.check_distinct(held)
-                self._held, self.tables = held, held.tables
+            if self.tables is not NO_TABLES and not self._ended:
+                longer = self._reservation.rules.extend(self.tables, tables)
+                self._reservation.check_distinct(longer)
+                self.tables = longer
 
     def advance(self, tokens: int = 0, layers: int = 0, through: int | None = None) -> None:
-        """Let go the KV of the first `tokens` tokens, and all KV and state of the model's first `layers` layers.
+        """Release the KV of the first `tokens` tokens, and all KV and state of the model's first `layers` layers.
 
         With `through`, those layers give only the KV of that many tokens, as in a chunk that is not a prompt's last.
-        Let each chunk's tokens go before the next chunk's layers, or those wait until you do.
+        Release each chunk's tokens before the next chunk's layers, or those layers wait until you do.
         This does not wait. On a GPU it takes effect once the work queued on the current stream is finished.
         """
         tokens, layers = integer("tokens", tokens), integer("layers", layers)
         ahead = tokens if through is None else integer("through", through)
-        if not (all(0 <= each <= self.whole.tokens for each in (tokens, ahead)) and 0 <= layers < self.whole.layers):
-            raise SetupError(f"transfer {self.key!r} has {self.whole.tokens} tokens and {self.whole.layers - 1} layers")
-        self._let_go(Mark(tokens, layers) if through is None else Mark(tokens, layers, ahead), None)
+        if not (0 <= tokens <= self.tokens and 0 <= ahead <= self.tokens and 0 <= layers < self.whole.layers):
+            raise SetupError(f"transfer {self.key!r} has {self.tokens} tokens and {self.whole.layers - 1} layers")
+        self._release(_Release(Mark(tokens, layers) if through is None else Mark(tokens, layers, ahead), None))
 
     def seal(self, note: bytes = b"") -> None:
-        """Let everything go, and allow the commit. Rank 0's note reaches the receiver's rank 0."""
+        """Release everything, and allow the commit. Rank 0's note reaches the receiver's rank 0."""
         if type(note) is not bytes:
             raise SetupError(f"the note is of type {type(note).__name__}; give bytes")
         if len(note) > MAX_NOTE_BYTES:
             raise SetupError(f"a note of {len(note)} bytes is too long; use at most {MAX_NOTE_BYTES}")
-        self._let_go(self.whole, note)
-
-    def _let_go(self, mark: Mark, note: bytes | None) -> None:
-        self._birthplace.check()
-        with self._lock:
-            if self.done:
-                return
-            memory = self._reservation.memory
-            memory.check_in_place()
-            if self._held:
-                memory.placement.check_covered(self.tables, self.whole.tokens, mark)
-            self._reservation.claim_to_read(self._held)
-            self._waiting.append(call := _LetGo(mark, note))
-        self._when_written(lambda: self._written(call))
+        self._release(_Release(self.whole, note))
 
     # The rest is for the transceiver itself, under the lock.
 
-    @property
-    def patience(self) -> float:
-        return min(self._settings.lease, self._settings.timeout)
-
-    def show(self, id: bytes, peer: object, send: Callable[[Message], None]) -> None:
-        """Send the offer to a rank of the first worker that wants it."""
+    def show(self, id: bytes, reader: Reader) -> None:
+        """The first worker that wants the offer gets it."""
         if self.id not in (None, id):
-            return send(Revoked(self.key, id, Failure.of(TransferError(f"another receiver has taken {self.key!r}"))))
+            taken = TransferError(f"another receiver has taken {self.key!r}")
+            return reader.send(Revoked(self.key, id, Failure.of(taken)))
         self.id = id
-        reader = self.readers.setdefault(peer, Reader(send))
+        self.readers.setdefault(reader)
         self.touch()
-        tables = self._untold(reader)
-        send(Offer(self.key, id, self.mark, self._note, tables, self.whole.tokens, self.lease, self._replica))
+        self._step(Event.WANT)
 
     def finish(self, error: TransferError | None) -> None:
-        """A receiving rank has ended it. If that was a failure, the other ranks learn the same cause."""
-        self._end(error, error)
+        """A receiving rank has ended the transfer. If that was a failure, the other ranks learn the same cause."""
+        self._step(Event.FAIL if error else Event.COMMIT, error, error)
 
     def fail(self, error: TransferError) -> None:
-        self._end(error, error if isinstance(error, Cancelled) else LeaseLost(f"the sender gave up: {error}"))
+        for_readers = error if isinstance(error, Cancelled) else LeaseLost(f"the sender gave up: {error}")
+        self._step(Event.FAIL, error, for_readers)
 
-    def _end(self, error: TransferError | None, for_readers: TransferError | None) -> None:
+    def _release(self, release: _Release) -> None:
+        self._check_process()
+        with self._lock:
+            if self._ended:
+                return
+            self._home.memory.check_in_place()
+            if self.tables is not NO_TABLES:
+                self._reservation.rules.check_covered(self.tables, release.mark)
+                self._reservation.claim_to_read(self.tables)
+            self._releases.append(release)
+        self._home.copier.after_caller(partial(self._written, release))
+
+    def _written(self, written: _Release) -> None:
+        """A release takes effect after this offer's earlier ones, whichever streams they were given on."""
+        written.is_written = True
+        while self._releases and self._releases[0].is_written:
+            release = self._releases.popleft()
+            if self._note is not None:
+                continue
+            self.touch()
+            before, self.mark = self.mark, self.mark.join(release.mark)
+            self._note = release.note
+            if release.note is not None:
+                self._step(Event.SEAL)
+            elif self.mark != before:
+                self._step(Event.ADVANCE)
+
+    def _step(self, event: Event, error: TransferError | None = None, for_readers: TransferError | None = None) -> None:
+        self.state, actions = step(self.state, event)
+        id = self.id or b""
+        for action in actions:
+            match action:
+                case Action.SHOW:
+                    for reader in [reader for reader, known in self.readers.items() if known is None]:
+                        facts = self.tokens, self.lease, self._replica
+                        reader.send(Offer(self.key, id, self.mark, self._note, self._news(reader), *facts))
+                case Action.ANNOUNCE:
+                    for reader in list(self.readers):
+                        reader.send(Ready(self.key, id, self.mark, self._note, self._news(reader)))
+                        reader.update(self)
+                case Action.REVOKE:
+                    assert for_readers
+                    for reader in self.readers:
+                        reader.send(Revoked(self.key, id, Failure.of(for_readers)))
+                case Action.END:
+                    self._end(error)
+
+    def _end(self, error: TransferError | None) -> None:
         """Bytes that a copy reads from now on are never committed, so the blocks are free at once."""
-        if self.done:
-            return
         self.error = error
-        self._on_end(self)
-        if for_readers and self.id is not None:
-            for reader in self.readers.values():
-                reader.send(Revoked(self.key, self.id, Failure.of(for_readers)))
-        self.readers.clear()
+        self._home.forget(self)
         self._announce_end()
+        for reader in self.readers:
+            reader.update(self)
 
-    def _written(self, call: _LetGo) -> None:
-        """A mark takes effect after this offer's earlier ones, whichever streams they were given on."""
-        call.written = True
-        while self._waiting and self._waiting[0].written:
-            first = self._waiting.popleft()
-            self._reach(first.mark, first.note)
-
-    def _reach(self, mark: Mark, note: bytes | None) -> None:
-        if self.done or self._note is not None:
-            return
-        self.mark, self._note = self.mark.join(mark), note
-        self.touch()
-        for reader in list(self.readers.values()):
-            reader.send(Ready(self.key, self.id or b"", self.mark, note, self._untold(reader)))
-            if reader.advanced:
-                reader.advanced()
-
-    def _untold(self, reader: Reader) -> tuple[bytes, ...]:
-        told, reader.told = reader.told, tuple(map(len, self.tables))
-        if told == reader.told:
+    def _news(self, reader: Reader) -> tuple[bytes, ...]:
+        """The entries of its tables that the reader has not been sent."""
+        known, self.readers[reader] = self.readers[reader], self.tables
+        if known is self.tables:
             return ()
-        return tuple(table[start:].tobytes() for table, start in zip(self.tables, told or repeat(0), strict=False))
+        tables = self.tables.split()
+        starts = map(len, known.split()) if known else [0] * len(tables)
+        return tuple(table[start:].tobytes() for table, start in zip(tables, starts, strict=True))
+
+    def _awaited(self) -> str:
+        return AWAITED[self.state]

@@ -1,43 +1,57 @@
-"""The lane for host memory: a thread that runs the copies in turn, and splits large ones among helpers."""
+"""The copier for host memory: a few threads that share the copies, each large one in parts."""
 
 import os
+import threading
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from queue import SimpleQueue
 
-from transceiver.copy.cpu import kernel as cpu
+from transceiver.copy.copier import Done
+from transceiver.copy.cpu import kernel
 from transceiver.copy.jobs import Copy, Jobs
-from transceiver.copy.lane import Done
 from transceiver.runtime.loop import Loop
 
 THREADS = min(4, len(os.sched_getaffinity(0)))
-_SPLIT_BYTES = 8 << 20
+_AT_ONCE_BYTES = 256 << 10
+"""A copy of this size takes less time than waking a thread, so the thread that asks for it makes it."""
+_LEAST_PART_BYTES, _MOST_PART_BYTES = 4 << 20, 32 << 20
 
 
-class HostLane:
+@dataclass(slots=True)
+class _Running:
+    done: Done
+    parts_left: int
+    error: Exception | None = None
+
+
+class CpuCopier:
     def __init__(self, loop: Loop, check_memory: Callable[[], None]) -> None:
-        # Compiling takes many seconds. In a handshake, offers would go unrenewed for that long.
-        cpu.load()
+        # The first start compiles the kernel for many seconds. Later on, a peer's deadline would be running.
+        kernel.load()
         self._serial = loop.serial
         self._check_memory = check_memory
-        self._thread = ThreadPoolExecutor(1, "transceiver-copy")
-        self._helpers = ThreadPoolExecutor(THREADS, "transceiver-helper")
+        self._running: deque[_Running] = deque()
+        self._parts: SimpleQueue[tuple[_Running, Copy] | None] = SimpleQueue()
+        self._threads = [
+            threading.Thread(target=self._work, name="transceiver-copy", daemon=True) for _ in range(THREADS)
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def prepare(self, jobs: Jobs) -> None:
-        cpu.run(jobs.nothing())
+        """One kernel serves all jobs."""
 
     def copy(self, copy: Copy, done: Done) -> None:
-        def work() -> None:
-            try:
-                self._check_memory()
-                for value in self._run(copy):
-                    if copy.tally:
-                        copy.tally.add(value)
-                self._check_memory()
-            except Exception as error:
-                return self._serial(done, error)
-            self._serial(done, None)
-
-        self._thread.submit(work)
+        size = copy.span.stop - copy.span.start
+        step = min(max(_LEAST_PART_BYTES, size // (THREADS * 4096) * 4096 + 4096), _MOST_PART_BYTES)
+        parts = [copy] if size <= step else [copy.part(start, start + step) for start in range(0, size, step)]
+        running = _Running(done, len(parts))
+        self._running.append(running)
+        if size <= _AT_ONCE_BYTES:
+            return self._run(running, copy)
+        for part in parts:
+            self._parts.put((running, part))
 
     def follow_caller(self) -> None:
         """On the CPU the caller's work is done when it calls."""
@@ -46,23 +60,42 @@ class HostLane:
         self._serial(action)
 
     def after_copies(self, action: Callable[[], object]) -> None:
-        self._thread.submit(self._serial, action)
+        def done(_: Exception | None) -> None:
+            action()
+
+        self._running.append(_Running(done, 0))
+        self._report()
 
     def assist(self, finished: Callable[[], bool]) -> None:
-        """A copy takes far longer than a thread's waking."""
+        """The copies that are left to the threads take far longer than a thread's waking."""
 
     def close(self) -> None:
-        self._thread.shutdown()
-        self._helpers.shutdown()
+        for _ in self._threads:
+            self._parts.put(None)
+        for thread in self._threads:
+            thread.join()
 
-    def _run(self, copy: Copy) -> list[int]:
-        """Gives each part's checksum."""
-        start, stop = copy.span.start, copy.span.stop
-        if stop - start <= _SPLIT_BYTES:
-            return [cpu.run(copy)]
-        step = min(4 * _SPLIT_BYTES, -(-(stop - start) // (THREADS * 4096)) * 4096)
-        parts = [
-            copy._replace(span=copy.span._replace(start=at, stop=min(at + step, stop)), buffer=copy.buffer + at - start)
-            for at in range(start, stop, step)
-        ]
-        return [future.result() for future in wait([self._helpers.submit(cpu.run, part) for part in parts]).done]
+    def _work(self) -> None:
+        while item := self._parts.get():
+            self._run(*item)
+
+    def _run(self, running: _Running, part: Copy) -> None:
+        checksum = 0
+        try:
+            self._check_memory()
+            checksum = kernel.run(part)
+            self._check_memory()
+        except Exception as error:
+            running.error = error
+        self._serial(self._finish, running, part, checksum)
+
+    def _finish(self, running: _Running, part: Copy, checksum: int) -> None:
+        if part.checksum:
+            part.checksum.add(checksum)
+        running.parts_left -= 1
+        self._report()
+
+    def _report(self) -> None:
+        while self._running and not self._running[0].parts_left:
+            first = self._running.popleft()
+            self._serial(first.done, first.error)

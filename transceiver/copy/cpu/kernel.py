@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from transceiver.copy import checksum
 from transceiver.copy import jobs as j
-from transceiver.copy.jobs import Copy, Ints
+from transceiver.copy.jobs import Copy, Cut
+from transceiver.memory.tables import Ints
 from transceiver.runtime.native import compiled, pointer
 
 _LINE, _PAGE = 64, 4096
@@ -21,13 +22,13 @@ _AHEAD = 3
 
 def load() -> None:
     """Compile the loop, or read it from the disk's cache. It is the same for all jobs."""
-    _run(np.empty((0, j.JOB), np.int64), np.empty((0, j.TASK), np.int64), np.empty(0, np.int32), False, False, False)
+    _run(j.nothing(), False, False, False)
 
 
 def run(copy: Copy) -> int:
     """Gives the checksum, if its jobs ask for one. One side must then be the buffer."""
     jobs = copy.jobs
-    return _run(jobs.array, *j.tasks_and_tables(copy.cut()), jobs.packs, jobs.unpacks, jobs.checks)
+    return _run(copy.cut(), jobs.packs, jobs.unpacks, jobs.checks)
 
 
 @intrinsic
@@ -167,7 +168,9 @@ def _sum(job: Ints, task: Ints, position: int, address: int, size: int, upcoming
 
 
 @compiled(error_model="numpy", nogil=True)
-def _run(jobs: Ints, tasks: Ints, tables: NDArray[np.int32], packs: bool, unpacks: bool, checks: bool) -> Any:
+def _run(cut: Cut, packs: bool, unpacks: bool, checks: bool) -> Any:
+    jobs = cut[0]
+    tasks, tables = j.tasks_and_tables(cut)
     total = numba.uint64(0)
     # Blocks lie far apart, so a run is copied only once the next few are known and on their way from memory.
     queued = np.zeros((_AHEAD, 7), np.int64)

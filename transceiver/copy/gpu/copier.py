@@ -1,57 +1,68 @@
-"""The lane for GPU memory: launches go to a stream of its own, and the rank's loop polls their events."""
+"""The copier for GPU memory: launches go to a stream of its own, and a thread waits for their ends."""
 
+import os
+import tempfile
+import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import cycle
+from queue import SimpleQueue
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 import triton
 from cuda.bindings import driver
 
-from transceiver.copy.checksum import Tally
+from transceiver.copy.copier import Done
 from transceiver.copy.gpu import kernel, launch
-from transceiver.copy.jobs import Copy, Ints, Jobs
-from transceiver.copy.lane import Done
-from transceiver.errors import TransceiverError
+from transceiver.copy.jobs import Copy, Jobs
 from transceiver.memory.buffer import MAX_SLOTS
 from transceiver.runtime import cuda
 from transceiver.runtime.loop import Loop
-from transceiver.runtime.spin import Probe
-
-_NOT_READY = driver.CUresult.CUDA_ERROR_NOT_READY
 
 
 class _Running(NamedTuple):
     event: int
     done: Done
-    error: Exception | None
+    error: Exception | None = None
+    copy: Copy | None = None
+    total: int = 0
+    """The index of the pinned word that gets the copy's checksum."""
 
 
-class GpuLane:
+class GpuCopier:
     def __init__(self, device: torch.device, loop: Loop, check_memory: Callable[[], None]) -> None:
-        self._device, self._loop, self._context = device, loop, cuda.context(device)
+        _find_writable_cache()
+        self._device = device
+        self._loop = loop
         self._check_memory = check_memory
+        self._context = cuda.context(device)
         # High priority lets a copy start between the blocks of the model's kernels.
         self._stream = torch.cuda.Stream(device, priority=-1)
         self._current_stream = triton.runtime.driver.active.get_current_stream
         with self._context, torch.cuda.stream(self._stream):
-            # Every copy with a checksum holds a slot of the buffer.
-            totals, self._sums = torch.zeros(MAX_SLOTS, dtype=torch.int64, pin_memory=True), kernel.new_sums(device)
-            collect, context = kernel.collect[(1,)](self._sums, totals, num_warps=1), cuda.call(driver.cuCtxGetCurrent)
-        self._queue = launch.queue(int(context), self._stream.cuda_stream, collect, self._sums.data_ptr())
-        self._totals, self._turns = totals.numpy(), cycle(range(MAX_SLOTS))
-        self._prepared: WeakKeyDictionary[Jobs, tuple[Ints, torch.Tensor]] = WeakKeyDictionary()
+            # Every copy with a checksum holds a slot of the buffer, so a word for each slot is enough.
+            totals = torch.zeros(MAX_SLOTS, dtype=torch.int64, pin_memory=True)
+            self._sums = kernel.new_sums(device)
+            collect = kernel.collect[(1,)](self._sums, totals, num_warps=1)
+            self._queue = launch.queue(self._stream.cuda_stream, collect, self._sums.data_ptr())
+        self._totals = totals.numpy()
+        self._totals_address = totals.data_ptr()
+        self._turns = cycle(range(MAX_SLOTS))
         self._resize_scratch(1 << 18)
-        self._running: deque[_Running] = deque()
         self._spare_events: list[int] = []
-        self._assisted = 0
-        # The model's events are far apart, so a thread of their own waits for them while the loop sleeps.
+        self._caller_event = self._event()
+        launch.load(self._queue, self._caller_event)
+        self._running: deque[_Running] = deque()
+        self._assistants = 0
+        self._bell: SimpleQueue[bool] = SimpleQueue()
+        self._waiter = threading.Thread(target=self._work, name="transceiver-copy", daemon=True)
+        self._waiter.start()
+        # The model's events are far apart, so another thread waits for those.
         self._watcher = ThreadPoolExecutor(1, "transceiver-ready")
-        loop.sources.append(self)
 
     def prepare(self, jobs: Jobs) -> None:
         with self._context, torch.cuda.stream(self._stream):
@@ -61,27 +72,24 @@ class GpuLane:
                 arguments = array, self._scratch, self._sums, 0, *kernel.constants(jobs, width)
                 compiled = kernel.move[(1,)](*arguments, num_warps=kernel.WARPS)
                 programs.append(launch.program(compiled, array.data_ptr(), width, kernel.TILE))
-        self._prepared[jobs] = (np.array(programs), array)
-        self.follow_caller()
-        self.copy(jobs.nothing(), lambda _: None)
+        jobs.prepared = np.array(programs), array
 
     def copy(self, copy: Copy, done: Done) -> None:
-        event, failure, total = self._event(), None, 0
-        if copy.tally:
-            total, done = self._tallied(copy.tally, done)
+        event, failure = self._event(), None
+        total = next(self._turns) if copy.checksum else 0
+        address = self._totals_address + 8 * total if copy.checksum else 0
         try:
             self._check_memory()
-            while (status := launch.start(self._queue, self._prepared[copy.jobs][0], copy.cut(), event, total)) < 0:
+            while (status := launch.start(self._queue, copy.jobs.prepared[0], copy.cut(), event, address)) < 0:
                 self._resize_scratch(-2 * status)
             cuda.check(status, "the launch")
         except Exception as error:
             failure = error
-        self._track(_Running(event, done, failure))
+        self._track(_Running(event, done, failure, copy, total))
 
     def follow_caller(self) -> None:
-        event = self._event()
-        self._spare_events.append(event)
-        cuda.check(launch.follow(self._queue, self._current_stream(self._device.index), event), "ordering two streams")
+        stream = self._current_stream(self._device.index)
+        cuda.check(launch.follow(self._queue, stream, self._caller_event), "ordering two streams")
 
     def after_caller(self, action: Callable[[], None]) -> None:
         stream = torch.cuda.current_stream(self._device)
@@ -100,75 +108,62 @@ class GpuLane:
         def done(_: Exception | None) -> None:
             action()
 
-        # Callbacks run in order, so this one needs no recording of its own.
-        self._track(_Running(self._event(), done, None))
+        # Callbacks run in order, so this one's event needs no recording.
+        self._track(_Running(self._event(), done))
 
     def assist(self, finished: Callable[[], bool]) -> None:
         with self._loop.lock:
-            self._assisted += 1
+            self._assistants += 1
         try:
-            while not finished() and (oldest := self._oldest()):
-                with self._context:
-                    driver.cuEventSynchronize(oldest.event)
-                self._reap()
+            while not finished() and self._finish_oldest():
+                pass
         finally:
             with self._loop.lock:
-                self._assisted -= 1
+                self._assistants -= 1
                 if self._running:
-                    self._loop.wake()
+                    self._bell.put(True)
 
     def close(self) -> None:
         self._watcher.shutdown()
+        self._bell.put(False)
+        self._waiter.join()
         self.assist(lambda: False)
-        while self._spare_events:
-            driver.cuEventDestroy(self._spare_events.pop())
+        for event in (self._caller_event, *self._spare_events):
+            driver.cuEventDestroy(event)
 
-    def poll(self) -> bool:
-        return not self._assisted and self._reap()
+    def _work(self) -> None:
+        while self._bell.get():
+            while not self._assistants and self._finish_oldest():
+                pass
 
-    def probe(self) -> Probe | None:
-        oldest = None if self._assisted else self._oldest()
-        return Probe(self._queue[launch.QUERY], int(_NOT_READY), oldest.event) if oldest else None
-
-    def arm(self) -> bool:
-        return bool(self._assisted) or not self._running
-
-    def _tallied(self, tally: Tally, done: Done) -> tuple[int, Done]:
-        """A pinned word for a copy's checksum, and a callback that collects it."""
-        index = next(self._turns)
-
-        def collect(error: Exception | None) -> None:
-            tally.add(self._totals[index])
-            done(error)
-
-        return self._totals.ctypes.data + 8 * index, collect
-
-    def _oldest(self) -> _Running | None:
+    def _finish_oldest(self) -> bool:
+        """Wait for the oldest copy and report it, unless another thread does so first. False if there is none."""
+        try:
+            oldest = self._running[0]
+        except IndexError:
+            return False
+        status = launch.wait(self._queue, oldest.event)
         with self._loop.lock:
-            return self._running[0] if self._running else None
+            if self._running and self._running[0] is oldest:
+                self._running.popleft()
+                self._spare_events.append(oldest.event)
+                self._loop.serial(oldest.done, oldest.error or self._outcome(oldest, status))
+        return True
 
-    def _reap(self) -> bool:
-        with self._loop.lock:
-            reaped = False
-            while self._running and (status := driver.cuEventQuery(self._running[0].event)[0]) != _NOT_READY:
-                event, done, error = self._running.popleft()
-                self._spare_events.append(event)
-                self._loop.serial(done, error or self._outcome(status))
-                reaped = True
-            return reaped
-
-    def _outcome(self, status: int) -> Exception | None:
+    def _outcome(self, running: _Running, status: int) -> Exception | None:
+        if running.copy and running.copy.checksum:
+            running.copy.checksum.add(self._totals[running.total])
         try:
             cuda.check(status, "the copy")
             self._check_memory()
-        except TransceiverError as error:
+        except Exception as error:
             return error
         return None
 
     def _track(self, running: _Running) -> None:
         self._running.append(running)
         if len(self._running) == 1:
-            self._loop.wake()
+            self._bell.put(True)
 
     def _event(self) -> int:
         if self._spare_events:
@@ -181,3 +176,11 @@ class GpuLane:
         with torch.cuda.stream(self._stream):
             self._scratch = torch.empty(size // 4, dtype=torch.int32, device=self._device)
         self._queue[[launch.SCRATCH, launch.SCRATCH_BYTES]] = self._scratch.data_ptr(), self._scratch.nbytes
+
+
+def _find_writable_cache() -> None:
+    """Triton cannot compile without a folder to write to, and its own lies under HOME."""
+    with suppress(OSError):
+        os.makedirs(triton.knobs.cache.dir, exist_ok=True)
+    if not os.access(triton.knobs.cache.dir, os.W_OK):
+        triton.knobs.cache.dir = tempfile.mkdtemp(prefix="transceiver-triton-")

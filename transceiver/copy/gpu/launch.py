@@ -1,17 +1,21 @@
 """Queues one copy on a GPU stream, in a single compiled call: its tasks and tables go up, then the kernel runs.
 
-Through PyTorch and Triton's launcher the same steps take several times as long as a small copy does.
+Through Triton's launcher the same steps add a third to the time of a small copy. Launching a kernel without it assumes
+how Triton lays out the kernel's parameters, so each kernel is checked against the driver's account of them.
 """
 
 import ctypes
 from typing import Any
 
 import numpy as np
+from cuda.bindings import driver
 from numpy.typing import NDArray
 
 from transceiver.copy import jobs as j
-from transceiver.copy.jobs import Cut, Ints
-from transceiver.runtime import native
+from transceiver.copy.jobs import Cut
+from transceiver.errors import SetupError
+from transceiver.memory.tables import Ints
+from transceiver.runtime import cuda, native
 from transceiver.runtime.native import compiled
 
 # A queue is an array of these: the driver's functions, and the handles and the scratch memory that they work on.
@@ -22,28 +26,40 @@ _FUNCTIONS = (
     "cuLaunchKernel",
     "cuEventRecord",
     "cuStreamWaitEvent",
-    "cuEventQuery",
+    "cuEventSynchronize",
 )
-PUSH, POP, UPLOAD, LAUNCH, RECORD, WAIT, QUERY, CONTEXT, STREAM, COLLECT, SUMS, SCRATCH, SCRATCH_BYTES = range(13)
+PUSH, POP, UPLOAD, LAUNCH, RECORD, WAIT, SYNCHRONIZE, CONTEXT, STREAM, COLLECT, SUMS, SCRATCH, SCRATCH_BYTES = range(13)
 # A program is an array of these: a compiled kernel, and the jobs that it is for, on the device.
 FUNCTION, THREADS, SHARED_BYTES, JOBS, WIDTH, TILE = range(6)
 
 
-def queue(context: int, stream: int, collect: Any, sums: int) -> Ints:
-    """`collect` is that kernel, compiled for one warp."""
-    driver = ctypes.CDLL("libcuda.so.1")
-    functions = [native.address_of(getattr(driver, name)) for name in _FUNCTIONS]
+def queue(stream: int, collect: Any, sums: int) -> Ints:
+    """A queue for the current context. `collect` is that kernel, compiled for one warp."""
+    library = ctypes.CDLL("libcuda.so.1")
+    functions = [native.address_of(getattr(library, name)) for name in _FUNCTIONS]
+    context = int(cuda.call(driver.cuCtxGetCurrent))
     assert collect.metadata.num_warps == 1 and not collect.metadata.shared
-    return np.array([*functions, context, stream, _function(collect), sums, 0, 0])
+    return np.array([*functions, context, stream, _function(collect, [8, 8]), sums, 0, 0])
 
 
 def program(kernel: Any, jobs: int, width: int, tile: int) -> Ints:
-    return np.array([_function(kernel), 32 * kernel.metadata.num_warps, kernel.metadata.shared, jobs, width, tile])
+    function = _function(kernel, [8, 8, 8, 4])
+    return np.array([function, 32 * kernel.metadata.num_warps, kernel.metadata.shared, jobs, width, tile])
 
 
-def _function(kernel: Any) -> int:
-    # Triton adds scratch pointers after a kernel's own parameters. Ours use none, so `_launch` passes zeros.
-    assert not kernel.metadata.global_scratch_size and not kernel.metadata.profile_scratch_size
+def load(queue: Ints, event: int) -> None:
+    """Load the compiled code now, and not in the first transfer."""
+    status = start(queue, np.empty((0, TILE + 1), np.int64), j.nothing(), event, 0)
+    cuda.check(status or follow(queue, queue[STREAM].item(), event) or wait(queue, event), "a trial launch")
+
+
+def _function(kernel: Any, own_sizes: list[int]) -> int:
+    """Triton adds two scratch pointers after a kernel's own parameters. Ours use none, so `_launch` passes zeros."""
+    sizes: list[int] = []
+    while not (found := driver.cuFuncGetParamInfo(kernel.function, len(sizes)))[0]:
+        sizes.append(found[2])
+    if sizes != [*own_sizes, 8, 8] or kernel.metadata.global_scratch_size or kernel.metadata.profile_scratch_size:
+        raise SetupError(f"this Triton gives a kernel parameters of {sizes} bytes; install Triton 3.6 to 3.9")
     return kernel.function
 
 
@@ -108,6 +124,16 @@ def follow(queue: Ints, stream: int, event: int) -> int:
     status = native.call(queue[PUSH], (queue[CONTEXT],))
     status = status or native.call(queue[RECORD], (event, stream))
     status = status or native.call(queue[WAIT], (queue[STREAM], event, 0))
+    native.call(queue[POP], (popped.ctypes.data,))
+    _keep(popped)
+    return status
+
+
+@compiled(nogil=True)
+def wait(queue: Ints, event: int) -> int:
+    popped = np.empty(1, np.int64)
+    status = native.call(queue[PUSH], (queue[CONTEXT],))
+    status = status or native.call(queue[SYNCHRONIZE], (event,))
     native.call(queue[POP], (popped.ctypes.data,))
     _keep(popped)
     return status

@@ -1,105 +1,130 @@
-"""The calls of UCX's C library that UCXX cannot make for us.
+"""One-sided reads through UCX's public C interface, since UCXX has them only in C++.
 
-Its Python layer has no `ucp_mem_map`, `ucp_ep_query` or `ucp_request_query`. It does have tagged messages, but a
-request of its that never ends keeps the worker alive, and we must be able to destroy that.
+UCP reads only those fields of a structure that the mask in its first field names. So the structures here give just
+their first fields, and stay valid as later versions add more.
 """
 
 import ctypes
 import os
-from ctypes import byref, c_char_p, c_int, c_int8, c_int64, c_uint64
+import re
+from ctypes import POINTER, byref, c_char_p, c_int, c_int8, c_size_t, c_ssize_t, c_uint32, c_uint64, c_void_p
 from functools import cache
 from typing import Any
 
 from transceiver.errors import SetupError
-from transceiver.runtime.native import address_of
-from transceiver.runtime.spin import Probe
 
 _IN_PROGRESS = 1
-# UCP reads only those fields of a structure that its first one, a mask, names.
-_NO_OPTIONS = (c_uint64 * 16)()
-_ALWAYS_A_REQUEST = (c_uint64 * 16)(1 << 16)
-"""UCP_OP_ATTR_FLAG_NO_IMM_CMPL. A send that ended at once would leave nothing to ask for its protocol."""
+_ADDRESS_AND_LENGTH = 0b11
+_MEMORY_HANDLE = 1 << 8
+_ALWAYS_A_REQUEST = 1 << 16
+"""A read that ended at once would leave nothing to ask for its transport."""
+
+
+class _Range(ctypes.Structure):
+    """The start of `ucp_mem_map_params_t`, of `ucp_mem_attr_t` and of `ucp_request_attr_t`."""
+
+    _fields_ = (("mask", c_uint64), ("address", c_void_p), ("length", c_size_t), ("unused", c_uint64 * 4))
+
+
+class _ReadOptions(ctypes.Structure):
+    """`ucp_request_param_t`."""
+
+    _fields_ = (("mask", c_uint32), ("flags", c_uint32), ("unused", c_uint64 * 7), ("memory", c_void_p))
+
+
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "ucp_mem_map": (c_int8, c_void_p, POINTER(_Range), POINTER(c_void_p)),
+    "ucp_mem_query": (c_int8, c_void_p, POINTER(_Range)),
+    "ucp_mem_unmap": (c_int8, c_void_p, c_void_p),
+    "ucp_rkey_pack": (c_int8, c_void_p, c_void_p, POINTER(c_void_p), POINTER(c_size_t)),
+    "ucp_rkey_buffer_release": (None, c_void_p),
+    "ucp_ep_rkey_unpack": (c_int8, c_void_p, c_char_p, POINTER(c_void_p)),
+    "ucp_rkey_destroy": (None, c_void_p),
+    "ucp_get_nbx": (c_ssize_t, c_void_p, c_void_p, c_size_t, c_uint64, c_void_p, POINTER(_ReadOptions)),
+    "ucp_request_check_status": (c_int8, c_void_p),
+    "ucp_request_query": (c_int8, c_void_p, POINTER(_Range)),
+    "ucp_request_free": (None, c_void_p),
+    "ucs_status_string": (c_char_p, c_int),
+}
+"""Each function's result, and then its parameters."""
 
 
 @cache
-def _function(name: str, result: Any, copies: bool = False) -> Any:
-    """UCXX has loaded the library. Only calls that may copy give up the GIL, since it is slow to get back."""
-    function = (ctypes.CDLL if copies else ctypes.PyDLL)("libucp.so.0", os.RTLD_NOLOAD)[name]
-    function.restype = result
-    return function
+def _library() -> ctypes.CDLL:
+    """The copy that UCXX has loaded. These calls are short, so they keep the GIL, which is slow to get back."""
+    library = ctypes.PyDLL("libucp.so.0", os.RTLD_NOLOAD)
+    for name, (result, *parameters) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype = result
+        function.argtypes = parameters
+    return library
 
 
-def _call(name: str, result: Any, *arguments: Any, copies: bool = False) -> Any:
-    return _function(name, result, copies)(*(c_uint64(a) if isinstance(a, int) else a for a in arguments))
-
-
-class Request:
-    """A send or a receive. UCX returns a pointer, or else the status of one that has ended already."""
-
-    def __init__(self, result: int) -> None:
-        self._pointer, self._status = (result, _IN_PROGRESS) if result > 0 else (0, result)
-
-    def ended(self) -> bool:
-        if self._pointer:
-            self._status = _call("ucp_request_check_status", c_int8, self._pointer)
-        return self._status != _IN_PROGRESS
-
-    def protocol(self) -> str:
-        """How UCX carried a send that has ended, in the words of `UCX_PROTO_INFO`."""
-        text = ctypes.create_string_buffer(1024)
-        if self._pointer:
-            _call("ucp_request_query", c_int8, self._pointer, (c_uint64 * 4)(0b11, ctypes.addressof(text), len(text)))
-        return text.value.decode()
-
-    def release(self) -> Exception | None:
-        """Gives its error. One that has not ended may use its memory for as long as its worker lives."""
-        if self._pointer:
-            _call("ucp_request_free", None, self._pointer)
-            self._pointer = 0
-        if not self._status:
-            return None
-        return ConnectionError(_call("ucs_status_string", c_char_p, c_int(self._status)).decode())
-
-
-def send(endpoint: int, address: int, size: int, tag: int) -> Request:
-    return Request(_call("ucp_tag_send_nbx", c_int64, endpoint, address, size, tag, _ALWAYS_A_REQUEST, copies=True))
-
-
-def receive(worker: int, address: int, size: int, message: c_uint64) -> Request:
-    return Request(_call("ucp_tag_msg_recv_nbx", c_int64, worker, address, size, message, _NO_OPTIONS, copies=True))
-
-
-def take_message(worker: int) -> tuple[int, int, c_uint64] | None:
-    """The tag, the size and the handle of the next message that has arrived. It must be passed to `receive`.
-
-    UCX reuses the addresses of messages, so a handle is an object that equals only itself.
-    """
-    facts = (c_uint64 * 2)()
-    message = _call("ucp_tag_probe_nb", c_uint64, worker, 0, 0, 1, facts)
-    return (facts[0], facts[1], c_uint64(message)) if message else None
-
-
-def progress(worker: int) -> Probe:
-    return Probe(address_of(_function("ucp_worker_progress", c_int)), 0, worker)
-
-
-def lanes(endpoint: int) -> tuple[str, ...]:
-    """The transports that UCX chose for an endpoint."""
-    names = (c_char_p * 2 * 64)()
-    # ucp_ep_attr_t, in words: the mask, a name (4), two socket addresses (32), and the entries, their count and size.
-    attributes = (c_uint64 * 41)(1 << 3, *[0] * 36, ctypes.addressof(names), len(names), ctypes.sizeof(names[0]))
-    if _call("ucp_ep_query", c_int8, endpoint, attributes):
-        return ()
-    return tuple((transport or b"").decode() for transport, _ in names[: attributes[38]])
+def _error(status: int) -> ConnectionError | None:
+    return ConnectionError(_library().ucs_status_string(status).decode()) if status else None
 
 
 class Registration:
-    """Holds memory in UCX's registration cache."""
+    """Memory that UCX can read into, and that a peer with its `key` can read."""
 
     def __init__(self, context: int, address: int, size: int) -> None:
-        self._context, self._handle = context, c_uint64()
-        if _call("ucp_mem_map", c_int8, context, (c_uint64 * 3)(0b11, address, size), byref(self._handle)):
+        ucp = _library()
+        self.handle = c_void_p()
+        self._context = context
+        if ucp.ucp_mem_map(context, _Range(_ADDRESS_AND_LENGTH, address, size), byref(self.handle)):
             raise SetupError("UCX cannot register the transfer buffer; raise `ulimit -l` or use a smaller buffer")
+        # If UCX gives the range back, it is the library that made the context, and reads our structures rightly.
+        found, key, length = _Range(_ADDRESS_AND_LENGTH), c_void_p(), c_size_t()
+        understood = not ucp.ucp_mem_query(self.handle, found) and found.address <= address <= found.address + size
+        if not understood or found.length < size or ucp.ucp_rkey_pack(context, self.handle, byref(key), byref(length)):
+            self.release()
+            raise SetupError("this UCX does not register memory as UCX 1.x does; use the one that UCXX installs")
+        self.key = ctypes.string_at(key, length.value)
+        ucp.ucp_rkey_buffer_release(key)
 
     def release(self) -> None:
-        _call("ucp_mem_unmap", c_int8, self._context, self._handle)
+        _library().ucp_mem_unmap(self._context, self.handle)
+
+
+class RemoteKey:
+    """The right to read a peer's registered memory through one endpoint."""
+
+    def __init__(self, endpoint: int, key: bytes) -> None:
+        self.endpoint = endpoint
+        self.handle = c_void_p()
+        if error := _error(_library().ucp_ep_rkey_unpack(endpoint, key, byref(self.handle))):
+            raise error
+
+    def release(self) -> None:
+        """Call it once every read that uses this key has ended."""
+        _library().ucp_rkey_destroy(self.handle)
+
+
+class Read:
+    """It may write to its destination until it has `ended`, or until its worker is destroyed."""
+
+    def __init__(self, key: RemoteKey, source: int, memory: Registration, destination: int, size: int) -> None:
+        options = _ReadOptions(_MEMORY_HANDLE | _ALWAYS_A_REQUEST, memory=memory.handle)
+        # The result is a request, or else the status of a read that has ended already.
+        result = _library().ucp_get_nbx(key.endpoint, destination, size, source, key.handle, options)
+        self._request = max(result, 0)
+        self._status = _IN_PROGRESS if self._request else result
+
+    def ended(self) -> bool:
+        if self._request:
+            self._status = _library().ucp_request_check_status(self._request)
+        return self._status != _IN_PROGRESS
+
+    def transports(self) -> list[str]:
+        """UCX's names for what carried this read. It tells them only in words, as in `zero-copy cma/memory`."""
+        text = ctypes.create_string_buffer(1024)
+        if self._request and not self._status:
+            _library().ucp_request_query(self._request, _Range(_ADDRESS_AND_LENGTH, ctypes.addressof(text), len(text)))
+        return re.findall(r"(\w+)/\S", text.value.decode())
+
+    def release(self) -> Exception | None:
+        """Gives the read's error, if it has one."""
+        if self._request:
+            _library().ucp_request_free(self._request)
+            self._request = 0
+        return _error(self._status)

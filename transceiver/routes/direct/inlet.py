@@ -1,0 +1,95 @@
+"""The receiving end of the direct route: copy whatever the sender has released, and then check its lease."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from transceiver.control.messages import Offer, Ready
+from transceiver.copy.copier import Copier
+from transceiver.copy.jobs import Copy, Jobs
+from transceiver.errors import LeaseLost, SetupError, TransferError
+from transceiver.layouts.mark import Mark
+from transceiver.memory.lease import LeaseReader
+from transceiver.memory.placement import Placement
+from transceiver.memory.tables import TableRules
+from transceiver.routes.interface import Inflow, Inlet, Landing
+from transceiver.runtime.loop import Loop
+
+
+class MappedPool(NamedTuple):
+    """A sender's pool and leases as this rank has mapped them, and the jobs that copy out of that pool."""
+
+    placement: Placement
+    leases: LeaseReader
+    jobs: Jobs
+    unmap: Callable[[], None]
+
+
+class DirectInlet(Inlet):
+    def __init__(self, pool: MappedPool, transport: str, copier: Copier, loop: Loop) -> None:
+        self.transport = transport
+        self._pool = pool
+        self._copier = copier
+        self._loop = loop
+
+    def open(self, opened: Callable[[bytes], None]) -> None:
+        opened(b"")
+
+    def inflow(self, landing: Landing, offer: Offer) -> Inflow:
+        return DirectInflow(landing, offer, self._pool)
+
+    def close(self) -> None:
+        self._copier.after_copies(lambda: self._loop.offload(self._pool.unmap))
+
+
+class DirectInflow(Inflow):
+    """It has one copy under way at most. All that the sender releases meanwhile goes into the next."""
+
+    def __init__(self, landing: Landing, offer: Offer, pool: MappedPool) -> None:
+        super().__init__(landing, offer)
+        self._pool = pool
+        self._rules = TableRules(pool.placement, offer.tokens)
+        self._source = self._rules.empty()
+        self._taken: Mark | None = None
+        """How far this rank has the request, or is copying it. It is None while no blocks are reserved."""
+
+    def hear(self, ready: Ready) -> None:
+        # The kernel will trust the sender's tables, so they are checked as soon as they come.
+        try:
+            if ready.tables:
+                more = [np.frombuffer(table, np.int32, len(table) // 4) for table in ready.tables]
+                self._source = self._rules.extend(self._source, more)
+            self._rules.check_covered(self._source, ready.mark)
+        except SetupError as error:
+            return self.landing.fail(TransferError(f"the sender's offer is invalid: {error}"))
+        super().hear(ready)
+        self._take()
+
+    def start(self, have: int) -> None:
+        self._taken = Mark(have)
+        self.ready = self.ready.join(self._taken)
+        self._take()
+
+    def stop(self) -> None:
+        self._taken = None
+
+    def _take(self) -> None:
+        if self._taken is None or self.landed < self.due:
+            return
+        landing, jobs = self.landing, self._pool.jobs
+        span = jobs.span(landing.tokens, self._taken, self.ready)
+        if span.stop:
+            self._taken = self.ready
+            self.due += span.stop
+            landing.write(Copy(jobs, span, self._source, landing.tables), self._copied)
+
+    def _copied(self, wanted: bool) -> None:
+        if not wanted:
+            return
+        self.landed = self.due
+        self.vouched = self._pool.leases.holds(self.offer.lease)
+        if not self.vouched:
+            self.landing.fail(LeaseLost(f"the sender took back the blocks of {self.landing.key!r} during the copy"))
+        elif self._taken is not self.ready:
+            self._take()

@@ -1,0 +1,1 @@
+"""The staged route, which users know as `ucx`: the sender packs chunks into its buffer, and the receiver reads them."""
