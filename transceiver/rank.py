@@ -164,7 +164,7 @@ class Rank(ABC, Generic[End]):
             routes.append(DirectRoute(memory, self.copier, loop, self._leases))
         if self._buffer:
             policy = Policy(settings.checksum, settings.transport, settings.timeout, settings.clock)
-            routes.append(StagedRoute(memory, self.copier, loop, self._buffer, linkers, policy))
+            routes.append(StagedRoute(memory, self.copier, loop, self._leases, self._buffer, linkers, policy))
         self.routes = {route.name: route for route in routes}
         """The best first."""
 

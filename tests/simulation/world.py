@@ -7,7 +7,7 @@ from functools import partial
 from itertools import count
 from types import SimpleNamespace
 
-from transceiver import ALIGN_BYTES, Address, Incompatible, PeerLost, SetupError
+from transceiver import Address, Incompatible, PeerLost, SetupError
 from transceiver.control import messages as m
 from transceiver.copy.cpu import kernel
 from transceiver.errors import ProtocolError
@@ -181,15 +181,13 @@ class Copier:
         self.after_caller, self.after_copies = partial(node.world.later, (self, "caller"), node), self._later
 
     def copy(self, copy, done):
-        def run(start, stop):
-            value = kernel.run(copy.part(start, stop))
+        def run(half):
+            value = kernel.run(copy, half, 2)
             if copy.checksum:
                 copy.checksum.add(value)
 
-        size = copy.span.stop - copy.span.start
-        middle = size // (2 * ALIGN_BYTES) * ALIGN_BYTES
         at_once = self not in self._world.queues and self._world.rng.random() < 0.2
-        for action in (partial(run, 0, middle), partial(run, middle, size), partial(done, None)):
+        for action in (partial(run, 0), partial(run, 1), partial(done, None)):
             action() if at_once else self._later(action)
 
     def prepare(self, *_):

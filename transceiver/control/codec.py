@@ -23,11 +23,14 @@ class Codec:
     """
 
     def __init__(self, version: int, kinds: Any, max_items: int | None = None) -> None:
-        self._version, self._max_items = version, max_items
+        self._version = version
+        self._max_items = max_items
         self._kinds = {kind.__name__: kind for kind in typing.get_args(kinds) or [kinds]}
 
     def encode(self, message: Any) -> bytes:
-        return msgpack.packb([self._version, type(message).__name__, message], default=_fields)
+        # The packer's usual buffer of 256 KiB takes longer to allocate than a message takes to pack.
+        packer = msgpack.Packer(default=_fields, buf_size=1024)
+        return packer.pack((self._version, type(message).__name__, message))
 
     def decode(self, data: bytes) -> Any:
         try:
@@ -40,7 +43,8 @@ class Codec:
             raise ProtocolError(f"malformed message ({type(error).__name__}: {str(error)[:200]})") from error
 
     def _unpack(self, data: bytes) -> Any:
-        if not (left := self._max_items or 0) or len(data) <= _TOO_SHORT_TO_MATTER:
+        left = self._max_items or 0
+        if not left or len(data) <= _TOO_SHORT_TO_MATTER:
             return msgpack.unpackb(data)
 
         def count(items: Any) -> Any:
@@ -63,18 +67,33 @@ def _expect(kind: type, value: Any) -> Any:
 
 
 def _integers(value: Any) -> tuple[int, ...]:
-    """A prompt has too many for a call each."""
+    """A prompt has too many integers to check each with a call."""
     if not set(map(type, _expect(list, value))) <= {int}:
         raise TypeError("expected only integers")
     return tuple(value)
+
+
+def _dataclass_reader(kind: type) -> Reader:
+    hints = list(typing.get_type_hints(kind).values())
+    readers = [_reader(hint) for hint in hints]
+
+    def read(fields: Any) -> Any:
+        if len(_expect(list, fields)) != len(hints):
+            raise TypeError(f"{kind.__name__} has {len(hints)} fields, not {len(fields)}")
+        for index, field in enumerate(fields):
+            # Most fields are numbers, text or bytes, which need no call.
+            if type(field) is not hints[index]:
+                fields[index] = readers[index](field)
+        return kind(*fields)
+
+    return read
 
 
 @cache
 def _reader(kind: Any) -> Reader:
     origin, parameters = typing.get_origin(kind), typing.get_args(kind)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        fields = [_reader(hint) for hint in typing.get_type_hints(kind).values()]
-        return lambda value: kind(*[read(item) for read, item in zip(fields, _expect(list, value), strict=True)])
+        return _dataclass_reader(kind)
     if origin in (types.UnionType, typing.Union):
         present = _reader(parameters[0])
         return lambda value: None if value is None else present(value)

@@ -23,7 +23,7 @@ from transceiver.errors import Incompatible, PeerLost, ProtocolError, SetupError
 from transceiver.runtime.loop import TICK_SECONDS, Loop, log
 
 # pyzmq's enums are slow to combine and to compare.
-_EVENTS, _READABLE = int(zmq.EVENTS), int(zmq.POLLIN)
+_READABLE = int(zmq.POLLIN)
 _AT_ONCE, _AT_ONCE_AND_MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 _CUT_OFF_BYTES = 4 * MAX_MESSAGE_BYTES
 """Above this zmq drops the connection, unread and without telling us why."""
@@ -241,4 +241,4 @@ class Control:
 
 
 def _readable(socket: zmq.Socket) -> bool:
-    return bool(socket.get(_EVENTS) & _READABLE)  # type: ignore[operator]
+    return bool(zmq.zmq_poll([(socket, _READABLE)], 0))

@@ -68,12 +68,6 @@ class Copy(NamedTuple):
     buffer: int = 0
     checksum: Checksum | None = None
 
-    def part(self, start: int, stop: int) -> "Copy":
-        """The copy of these of its bytes, counted from its own first."""
-        first = self.span.start
-        span = self.span._replace(start=first + start, stop=min(first + stop, self.span.stop))
-        return self._replace(span=span, buffer=self.buffer + start)
-
     def cut(self) -> Cut:
         tokens, since, until, start, stop = self.span
         marks = tokens, since.numbers, until.numbers
@@ -118,14 +112,14 @@ class Jobs:
 
     def span(self, tokens: int, since: Mark, until: Mark) -> Span:
         """All that lies between two marks."""
-        size = _size(self.array, (tokens, since.numbers, until.numbers))
+        size = size_between(self.array, (tokens, since.numbers, until.numbers))
         return Span(tokens, since, until, 0, size)
 
 
 def nothing() -> Cut:
     """A copy of no bytes, which loads all the compiled code that a real one runs."""
     jobs, marks = np.empty((0, JOB), np.int64), (0, Mark().numbers, Mark().numbers)
-    return jobs, marks, 0, _size(jobs, marks), 0, *NO_TABLES, *NO_TABLES
+    return jobs, marks, 0, size_between(jobs, marks), 0, *NO_TABLES, *NO_TABLES
 
 
 def _widths(jobs: Ints) -> Ints:
@@ -237,7 +231,7 @@ def _gained(job: Ints, marks: Marks) -> tuple[int, int]:
 
 
 @compiled()
-def _size(jobs: Ints, marks: Marks) -> int:
+def size_between(jobs: Ints, marks: Marks) -> int:
     size = 0
     for job in jobs:
         size += _gained(job, marks)[1] * job[TOKEN_BYTES]

@@ -62,3 +62,9 @@ def call(typing: Any, function: Any, arguments: Any) -> Any:
         return builder.call(builder.inttoptr(values[0], kind.as_pointer()), words)
 
     return numba.int32(numba.int64, arguments), generate
+
+
+@compiled(inline="always")
+def borrow(array: Any) -> Any:
+    """The array without its reference count, whose atomic updates stall a copy. Its owner must outlive this view."""
+    return numba.carray(pointer(array.ctypes.data, array.dtype.type), array.shape)

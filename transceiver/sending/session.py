@@ -75,6 +75,7 @@ class Session:
         if not self._is_live():
             return
         del self._rank.sessions[self._channel]
+        # The leases go before the slots, since a receiver takes a lease as proof of both.
         for offer in [offer for offer in self._rank.transfers.values() if self in offer.readers]:
             offer.fail(error)
         self._outlet.close()

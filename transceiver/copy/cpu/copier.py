@@ -15,7 +15,7 @@ from transceiver.runtime.loop import Loop
 THREADS = min(4, len(os.sched_getaffinity(0)))
 _AT_ONCE_BYTES = 256 << 10
 """A copy of this size takes less time than waking a thread, so the thread that asks for it makes it."""
-_LEAST_PART_BYTES, _MOST_PART_BYTES = 4 << 20, 32 << 20
+_LEAST_PART_BYTES, _MOST_PART_BYTES = 2 << 20, 16 << 20
 
 
 @dataclass(slots=True)
@@ -32,7 +32,7 @@ class CpuCopier:
         self._serial = loop.serial
         self._check_memory = check_memory
         self._running: deque[_Running] = deque()
-        self._parts: SimpleQueue[tuple[_Running, Copy] | None] = SimpleQueue()
+        self._parts: SimpleQueue[tuple[_Running, Copy, int, int] | None] = SimpleQueue()
         self._threads = [
             threading.Thread(target=self._work, name="transceiver-copy", daemon=True) for _ in range(THREADS)
         ]
@@ -44,14 +44,13 @@ class CpuCopier:
 
     def copy(self, copy: Copy, done: Done) -> None:
         size = copy.span.stop - copy.span.start
-        step = min(max(_LEAST_PART_BYTES, size // (THREADS * 4096) * 4096 + 4096), _MOST_PART_BYTES)
-        parts = [copy] if size <= step else [copy.part(start, start + step) for start in range(0, size, step)]
-        running = _Running(done, len(parts))
+        parts = max(1, min(THREADS, size // _LEAST_PART_BYTES), size // (THREADS * _MOST_PART_BYTES) * THREADS)
+        running = _Running(done, parts)
         self._running.append(running)
         if size <= _AT_ONCE_BYTES:
-            return self._run(running, copy)
-        for part in parts:
-            self._parts.put((running, part))
+            return self._run(running, copy, 0, 1)
+        for part in range(parts):
+            self._parts.put((running, copy, part, parts))
 
     def follow_caller(self) -> None:
         """On the CPU the caller's work is done when it calls."""
@@ -79,19 +78,19 @@ class CpuCopier:
         while item := self._parts.get():
             self._run(*item)
 
-    def _run(self, running: _Running, part: Copy) -> None:
+    def _run(self, running: _Running, copy: Copy, part: int, parts: int) -> None:
         checksum = 0
         try:
             self._check_memory()
-            checksum = kernel.run(part)
+            checksum = kernel.run(copy, part, parts)
             self._check_memory()
         except Exception as error:
             running.error = error
-        self._serial(self._finish, running, part, checksum)
+        self._serial(self._finish, running, copy, checksum)
 
-    def _finish(self, running: _Running, part: Copy, checksum: int) -> None:
-        if part.checksum:
-            part.checksum.add(checksum)
+    def _finish(self, running: _Running, copy: Copy, checksum: int) -> None:
+        if copy.checksum:
+            copy.checksum.add(checksum)
         running.parts_left -= 1
         self._report()
 

@@ -14,6 +14,7 @@ from transceiver.errors import Corrupted, Incompatible, PeerLost, TransferError
 from transceiver.layouts.mark import Mark
 from transceiver.links.interface import Link
 from transceiver.memory.buffer import Account, Slot
+from transceiver.memory.lease import LeaseReader
 from transceiver.memory.placement import ALIGN
 from transceiver.routes.interface import Inflow, Inlet, Landing, Peer
 from transceiver.routes.staged.messages import Ask, Chunk, Taken, Vouch
@@ -87,7 +88,12 @@ class StagedInflow(Inflow):
             self._verify()
 
     def _verify(self) -> None:
-        if self._vouch and self.note is not None and self.landed == self.due:
+        if self.note is None or self.landed < self.due:
+            return
+        # The sender revokes a lease before it takes that offer's slots back, so the lease can save a round trip.
+        if self._inlet.leases and self._inlet.leases.holds(self.offer.lease):
+            self.vouched = True
+        elif self._vouch:
             self.vouched = not self._checksum or self._checksum.value == self._vouch.checksum
             if not self.vouched:
                 self.landing.fail(Corrupted(f"the bytes of {self.landing.key!r} do not have the sender's checksum"))
@@ -109,6 +115,7 @@ class StagedInlet(Inlet):
         jobs: Jobs,
         link: Link,
         buffer_bytes: int,
+        leases: LeaseReader | None,
         account: Account,
         sender: Peer,
         *,
@@ -117,6 +124,8 @@ class StagedInlet(Inlet):
     ) -> None:
         """`buffer_bytes` is the size of the sender's buffer. `terms` gives those for a transport, or refuses it."""
         self.jobs = jobs
+        self.leases = leases
+        """The sender's leases, if this rank can read them and needs no checksum from the sender."""
         self.sender = sender
         self.inflows: dict[bytes, StagedInflow] = {}
         self._link = link
@@ -158,6 +167,7 @@ class StagedInlet(Inlet):
                 super().handle(message)
 
     def close(self) -> None:
+        self.leases = None
         self._account.close()
         self._close_link()
 

@@ -1,6 +1,7 @@
 """The staged route's handshake: which link reads the sender's buffer, and whether the bytes have a checksum."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -12,7 +13,9 @@ from transceiver.copy.jobs import Jobs
 from transceiver.errors import Unreachable
 from transceiver.links import network
 from transceiver.links.interface import Link, Linker
+from transceiver.memory import sharing
 from transceiver.memory.buffer import Account, TransferBuffer
+from transceiver.memory.lease import LeaseReader, LeaseTable
 from transceiver.memory.memory import Memory
 from transceiver.routes.interface import CopyKind, Inlet, Outlet, Pairing, Peer, Reader
 from transceiver.routes.staged.inlet import StagedInlet
@@ -35,6 +38,7 @@ class _Invitation:
     cards: dict[str, bytes]
     """For each kind of link that can read the sender's buffer."""
     checksum: bool | None
+    leases: sharing.Handle
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class StagedRoute:
         memory: Memory,
         copier: Copier,
         loop: Loop,
+        leases: LeaseTable,
         buffer: TransferBuffer,
         linkers: Sequence[Linker],
         policy: Policy,
@@ -62,13 +67,14 @@ class StagedRoute:
         self._memory = memory
         self._copier = copier
         self._loop = loop
+        self._leases = leases
         self._buffer = buffer
         self._linkers = linkers
         self._policy = policy
 
     def invitation(self) -> bytes:
         cards = {linker.name: linker.card for linker in self._linkers}
-        return _INVITATION.encode(_Invitation(self._buffer.size, cards, self._policy.checksum))
+        return _INVITATION.encode(_Invitation(self._buffer.size, cards, self._policy.checksum, self._leases.handle))
 
     def inlet(self, pairing: Pairing, invitation: bytes, sender: Peer) -> Inlet:
         theirs = _INVITATION.decode(invitation)
@@ -77,10 +83,14 @@ class StagedRoute:
         wishes = {self._policy.checksum, theirs.checksum}
         checks = True in wishes or (None in wishes and not link.window)
         jobs = self._jobs(pairing, CopyKind(None, self._memory.placement, checks))
+        leases = None
+        with suppress(Unreachable):
+            leases = None if checks else LeaseReader(theirs.leases)
         return StagedInlet(
             jobs,
             link,
             theirs.buffer_bytes,
+            leases,
             Account(self._buffer),
             sender,
             terms=partial(self._terms, checks),
