@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from disagg.bench.transfer import Result
 
-_COLOURS = {"copy": "#c4c4c4", "direct": "#1565c0", "ucx": "#5e9fe0", "ucx-checksum": "#5e9fe0"}
+_COLOURS = {"copy": "#c4c4c4", "direct": "#1565c0"} | dict.fromkeys(("ucx", "ucx-checksum", "ucx-unmapped"), "#5e9fe0")
 _BASELINE = "#e0913a"
 
 

@@ -15,7 +15,11 @@ from disagg.bench.messages import Arm, Card, Open
 from disagg.bench.workloads import Workload
 from disagg.engine.roles import Role
 from transceiver import Incoming, Receiver, Sender, Settings, Shard
-from transceiver.copy.cpu import copier as host
+from transceiver.copy.cpu.copier import THREADS
+from transceiver.links.interface import Linker
+from transceiver.memory.buffer import TransferBuffer
+from transceiver.parts import Parts
+from transceiver.runtime.loop import Loop
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,15 @@ class Mover:
         raise NotImplementedError
 
 
+class _Unmapped(Parts):
+    """UCX reads each chunk into the receiver's buffer, with the checksum, as it does between hosts."""
+
+    def linkers(self, settings: Settings, loop: Loop, buffer: TransferBuffer, host: str) -> list[Linker]:
+        # Otherwise UCX would map a GPU's buffer again for each read. Between hosts there is no such cost.
+        os.environ.setdefault("UCX_CUDA_IPC_CACHE", "y")
+        return super().linkers(settings, loop, buffer, host)[-1:]
+
+
 class Transceiver(Mover):
     def __init__(self, task: Task) -> None:
         super().__init__(task)
@@ -92,7 +105,8 @@ class Transceiver(Mover):
             checksum=True if self.task.setup.mover == "ucx-checksum" else None,
             changed=lambda: self._waiter.changed(),
         )
-        self._rank: Sender | Receiver = kind(self._contents.pool.memory, settings, message.leader)
+        parts = _Unmapped() if self.task.setup.mover == "ucx-unmapped" else Parts()
+        self._rank: Sender | Receiver = kind(self._contents.pool.memory, settings, message.leader, parts=parts)
         self.buffer_bytes = self._rank.counters.buffer_bytes
         return Card(self._rank.address)
 
@@ -140,9 +154,9 @@ class PlainCopy(Mover):
         words = torch.empty(-(-task.workload.nbytes // 8), dtype=torch.int64, device=task.device).random_()
         self._source = words.view(torch.uint8)[: task.workload.nbytes]
         self._destination = torch.zeros_like(self._source)
-        self._threads = ThreadPoolExecutor(host.THREADS * task.workload.generation.ranks)
+        self._threads = ThreadPoolExecutor(THREADS * task.workload.generation.ranks)
         if not words.is_cuda:
-            threads = min(len(os.sched_getaffinity(0)), host.THREADS * task.workload.generation.ranks)
+            threads = min(len(os.sched_getaffinity(0)), THREADS * task.workload.generation.ranks)
             self._parts = [np.array_split(side.numpy(), threads) for side in (self._destination, self._source)]
 
     def arm(self, message: Arm) -> None:

@@ -16,6 +16,7 @@ _MOVERS: dict[str, type[Mover]] = {
     "direct": Transceiver,
     "ucx": Transceiver,
     "ucx-checksum": Transceiver,
+    "ucx-unmapped": Transceiver,
     "nixl": Nixl,
 }
 _SPIN_SECONDS = 0.0005

@@ -6,7 +6,7 @@ from disagg.pool import BLOCK_SIZE
 from transceiver import CacheSpec, Layout, Volume, plan
 
 METHODS = ("copy", "direct", "ucx", "nixl", "nixl-large-blocks", "nixl-per-request")
-ON_REQUEST = ("ucx-checksum",)
+ON_REQUEST = ("ucx-checksum", "ucx-unmapped")
 WAITS = ("block", "worker", "connector")
 WORKLOADS = {
     "A": ("Qwen3-Next-80B-A3B", "tp=2", "tp=1", 32768),

@@ -43,7 +43,10 @@ def transfer(
     concurrent: Annotated[int, Option(min=1, max=4096, help="Transfers at once.")] = 1,
     method: Annotated[
         list[str] | None,
-        Option(help="copy, direct, ucx, nixl, nixl-large-blocks or nixl-per-request, by default all; or ucx-checksum."),
+        Option(
+            help="copy, direct, ucx, nixl, nixl-large-blocks or nixl-per-request, by default all; or ucx-checksum or "
+            "ucx-unmapped."
+        ),
     ] = None,
     wait: Annotated[
         list[str] | None,
