@@ -51,6 +51,8 @@ class Corrupted(TransferError):
 
 def integer(name: str, value: Any) -> int:
     """The value as a plain int. Engines also hold numbers in NumPy's and PyTorch's types, which cannot be sent."""
+    if type(value) is int:
+        return value
     try:
         if not isinstance(value, bool):
             return operator.index(value)

@@ -144,7 +144,7 @@ class Shard:
     def cp_rank(self) -> int:
         return self.rank % self.layout.width // self.layout.tp
 
-    @property
+    @cached_property
     def replica(self) -> int:
         return self.tp_rank // self.layout.cache_tp
 

@@ -135,9 +135,12 @@ class GpuMapping:
             base, size = cuda.attach(handle.gpu, device)
         except (cuda.CudaError, ValueError) as error:
             raise Unreachable(f"cannot open the sender's GPU memory ({error})") from error
-        self.close = weakref.finalize(self, cuda.detach, base, device)
+        self._detach = weakref.finalize(self, cuda.detach, base, device)
         _check_bounds(handle, size)
         self.address = base + handle.offset
+
+    def close(self) -> None:
+        self._detach()
 
 
 Mapping = HostMapping | GpuMapping
