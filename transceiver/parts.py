@@ -22,13 +22,10 @@ from transceiver.settings import Settings
 
 CODEC = Codec(m.VERSION, m.Message | staged.Message, m.MAX_MESSAGE_ITEMS)
 
-# How long the loop stays awake after an event. On the CPU it would take a core from the copies.
-_LINGER_SECONDS = {"cpu": 0.0, "cuda": 0.002}
-
 
 class Parts:
     def loop(self, device: torch.device, tick: Callable[[], None], failed: Callable[[BaseException], None]) -> Loop:
-        return Loop(tick, failed, cuda.context(device), _LINGER_SECONDS[device.type])
+        return Loop(tick, failed, cuda.context(device))
 
     def control(self, settings: Settings, loop: Loop, handler: Handler) -> Control:
         return Control(loop, CODEC, handler, settings.host, settings.ports, settings.secrets, settings.liveness)

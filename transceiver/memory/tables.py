@@ -117,15 +117,15 @@ class TableRules:
 
 def _numbers(name: str, given: ArrayLike, most: int) -> NDArray[np.integer]:
     """Up to `most` of a table's first entries, in one of the two types that `_copy_below` is compiled for."""
+    if type(given) is np.ndarray and given.dtype is _INT32 and given.ndim == 1 and given.flags.carray:
+        return given[:most]
     try:
         pages = np.array(given.cpu().numpy() if isinstance(given, torch.Tensor) else given, copy=None, ndmin=1)[:most]
     except (ValueError, TypeError) as error:
         raise SetupError(f"the {name} table is not a flat list of block numbers") from error
-    if not len(pages):
-        return _NO_PAGES
-    if pages.ndim > 1 or pages.dtype.kind not in "iu":
+    if len(pages) and (pages.ndim > 1 or pages.dtype.kind not in "iu"):
         raise SetupError(f"the {name} table is not a flat list of block numbers")
-    return pages if pages.dtype == _INT32 and pages.flags.carray else pages.astype(np.int64)
+    return pages.astype(np.int64).ravel()
 
 
 @compiled()

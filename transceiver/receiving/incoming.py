@@ -183,6 +183,9 @@ class Incoming(Transfer):
     def _settle(self, error: TransferError | None) -> None:
         self.error = error
         self.intake.stop()
+
+    def _close(self, _: object) -> None:
+        # Sending takes as long as a small copy, and the caller need not wait for it.
         if self.id is not None:
             self._home.loop.soon(self._tell_sources)
 
@@ -235,6 +238,7 @@ _PERFORMERS: dict[Action, Callable[..., None]] = {
     Action.REPORT: Incoming._report_landing,
     Action.OBJECT: Incoming._object,
     Action.SETTLE: Incoming._settle,
+    Action.CLOSE: Incoming._close,
     Action.END: Incoming._end,
     Action.GIVE_UP: Incoming._give_up,
 }

@@ -50,7 +50,9 @@ class Action(IntEnum):
     OBJECT = auto()
     """Tell rank 0 of the failure."""
     SETTLE = auto()
-    """Record the outcome, stop the routes, and tell the sources."""
+    """Record the outcome, and stop the routes."""
+    CLOSE = auto()
+    """Tell the sources the outcome."""
     END = auto()
     """Give the blocks to the caller."""
     GIVE_UP = auto()
@@ -61,19 +63,21 @@ _NOT_LANDED = (State.EXPECTED, State.OFFERED, State.RESERVED, State.RECEIVING)
 UNDECIDED = (*_NOT_LANDED, State.LANDED, State.APPEALED)
 ON_OFFER = (State.OFFERED, State.RECEIVING, State.LANDED, State.APPEALED, State.COMMITTED)
 
+_FAIL_HERE = (Action.SETTLE, Action.CLOSE, Action.OBJECT)
+
 _RULES: list[tuple[tuple[State, ...], tuple[Event, ...], State, tuple[Action, ...]]] = [
     ((State.EXPECTED,), (Event.OFFER,), State.OFFERED, (Action.NOTIFY,)),
     ((State.EXPECTED,), (Event.RESERVE,), State.RESERVED, ()),
     ((State.OFFERED,), (Event.RESERVE,), State.RECEIVING, (Action.START,)),
     ((State.RESERVED,), (Event.OFFER,), State.RECEIVING, (Action.NOTIFY, Action.START)),
     ((State.RECEIVING,), (Event.LAND,), State.LANDED, (Action.REPORT,)),
-    ((State.LANDED, State.APPEALED), (Event.COMMIT,), State.COMMITTED, (Action.SETTLE, Action.END)),
-    (_NOT_LANDED, (Event.FAIL, Event.REVOKE, Event.TIME_OUT), State.DRAINING, (Action.SETTLE, Action.OBJECT)),
+    ((State.LANDED, State.APPEALED), (Event.COMMIT,), State.COMMITTED, (Action.SETTLE, Action.END, Action.CLOSE)),
+    (_NOT_LANDED, (Event.FAIL, Event.REVOKE, Event.TIME_OUT), State.DRAINING, _FAIL_HERE),
     # Once every byte is here and vouched for, the sender's blocks no longer matter. So a revocation changes nothing.
     ((State.LANDED,), (Event.FAIL, Event.TIME_OUT), State.APPEALED, (Action.OBJECT,)),
     ((State.APPEALED,), (Event.TIME_OUT,), State.APPEALED, (Action.GIVE_UP,)),
-    (UNDECIDED, (Event.ABANDON,), State.DRAINING, (Action.SETTLE, Action.OBJECT)),
-    (UNDECIDED, (Event.ABORT,), State.DRAINING, (Action.SETTLE,)),
+    (UNDECIDED, (Event.ABANDON,), State.DRAINING, _FAIL_HERE),
+    (UNDECIDED, (Event.ABORT,), State.DRAINING, (Action.SETTLE, Action.CLOSE)),
     ((State.DRAINING,), (Event.DRAIN,), State.FAILED, (Action.END,)),
 ]
 """In any of these states, any of these events leads to that state, with those actions."""

@@ -10,8 +10,6 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from transceiver.runtime import spin
-
 log = logging.getLogger("transceiver")
 
 TICK_SECONDS = 0.1
@@ -35,19 +33,14 @@ class Loop:
     """
 
     def __init__(
-        self,
-        tick: Callable[[], None],
-        failed: Callable[[BaseException], None],
-        context: AbstractContextManager[None],
-        linger: float = 0.0,
+        self, tick: Callable[[], None], failed: Callable[[BaseException], None], context: AbstractContextManager[None]
     ) -> None:
-        """The loop's thread runs inside `context`. After an event it stays awake for `linger` seconds."""
+        """The loop's thread runs inside `context`."""
         self.lock = threading.RLock()
         self.sources: list[Source] = []
         self._tick = tick
         self._failed = failed
         self._context = context
-        self._linger = linger
         self._failure: BaseException | None = None
         self._epoll = select.epoll()
         self._watched: dict[int, Callable[[], object]] = {}
@@ -57,8 +50,6 @@ class Loop:
         self._helpers: set[threading.Thread] = set()
         self._open = True
         self._thread = threading.Thread(target=self._work, name="transceiver", daemon=True)
-        if linger:
-            spin.until_readable(self._wake, 0)
 
     def start(self) -> None:
         self._thread.start()
@@ -153,7 +144,6 @@ class Loop:
 
     def _run(self) -> None:
         next_tick = 0.0
-        events: list[tuple[int, int]] = []
         while self._open and not self._failure:
             for source in self.sources:
                 source.poll()
@@ -166,9 +156,6 @@ class Loop:
             sleep = next_tick - now
             for source in self.sources:
                 sleep = min(sleep, source.arm())
-            if events and self._linger:
-                spin.until_readable(self._epoll.fileno(), min(sleep, self._linger))
-            events = self._epoll.poll(sleep)
-            for descriptor, _ in events:
+            for descriptor, _ in self._epoll.poll(sleep):
                 if readable := self._watched.get(descriptor):
                     readable()

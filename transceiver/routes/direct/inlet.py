@@ -7,7 +7,7 @@ import numpy as np
 
 from transceiver.control.messages import Offer, Ready
 from transceiver.copy.copier import Copier
-from transceiver.copy.jobs import Copy, Jobs
+from transceiver.copy.jobs import Copy, Jobs, Span
 from transceiver.errors import LeaseLost, SetupError, TransferError
 from transceiver.layouts.mark import Mark
 from transceiver.memory.lease import LeaseReader
@@ -51,8 +51,11 @@ class DirectInflow(Inflow):
         self._pool = pool
         self._rules = TableRules(pool.placement, offer.tokens)
         self._source = self._rules.empty()
-        self._taken: Mark | None = None
-        """How far this rank has the request, or is copying it. It is None while no blocks are reserved."""
+        self._is_started = False
+        self._taken = Mark()
+        """How far this rank has the request, or is copying it."""
+        self._next: Span | None = None
+        """What lies between `_taken` and `ready`. It is worked out as the offer comes, so `receive` need not."""
 
     def hear(self, ready: Ready) -> None:
         # The kernel will trust the sender's tables, so they are checked as soon as they come.
@@ -64,25 +67,24 @@ class DirectInflow(Inflow):
         except SetupError as error:
             return self.landing.fail(TransferError(f"the sender's offer is invalid: {error}"))
         super().hear(ready)
+        self._next = self._pool.jobs.span(self.landing.tokens, self._taken, self.ready)
         self._take()
 
     def start(self, have: int) -> None:
-        self._taken = Mark(have)
-        self.ready = self.ready.join(self._taken)
+        if have:
+            self._taken = Mark(have)
+            self.ready = self.ready.join(self._taken)
+            self._next = self._pool.jobs.span(self.landing.tokens, self._taken, self.ready)
+        self._is_started = True
         self._take()
 
-    def stop(self) -> None:
-        self._taken = None
-
     def _take(self) -> None:
-        if self._taken is None or self.landed < self.due:
-            return
-        landing, jobs = self.landing, self._pool.jobs
-        span = jobs.span(landing.tokens, self._taken, self.ready)
-        if span.stop:
-            self._taken = self.ready
+        span = self._next
+        if self._is_started and self.landed == self.due and span and span.stop:
+            self._taken = span.until
+            self._next = None
             self.due += span.stop
-            landing.write(Copy(jobs, span, self._source, landing.tables), self._copied)
+            self.landing.write(Copy(self._pool.jobs, span, self._source, self.landing.tables), self._copied)
 
     def _copied(self, wanted: bool) -> None:
         if not wanted:
@@ -91,5 +93,5 @@ class DirectInflow(Inflow):
         self.vouched = self._pool.leases.holds(self.offer.lease)
         if not self.vouched:
             self.landing.fail(LeaseLost(f"the sender took back the blocks of {self.landing.key!r} during the copy"))
-        elif self._taken is not self.ready:
+        else:
             self._take()
