@@ -59,6 +59,10 @@ def test_a_transformers_hybrid_goes_on_in_another_process():
     assert "after the transfer" in python(ROOT / "examples/transformers_hybrid.py")
 
 
+def test_two_asyncio_engines_move_a_prompt_chunk_by_chunk():
+    assert "All 16,777,216 bytes are right" in python(ROOT / "examples/overlap_asyncio.py")
+
+
 @pytest.mark.gpu
 def test_two_token_major_pools_join_into_a_head_major_one(device):
     assert "{0: 'direct', 1: 'direct'}" in python(ROOT / "examples/join_pools.py", device.type, 256)

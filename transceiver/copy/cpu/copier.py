@@ -13,8 +13,8 @@ from transceiver.copy.jobs import Copy, Jobs
 from transceiver.runtime.loop import Loop
 
 THREADS = min(4, len(os.sched_getaffinity(0)))
-_AT_ONCE_BYTES = 256 << 10
-"""A copy of this size takes less time than waking a thread, so the thread that asks for it makes it."""
+_AT_ONCE_BYTES = 1 << 20
+"""A copy of this size takes less time than handing it to a thread and back, so the caller's thread makes it."""
 _LEAST_PART_BYTES, _MOST_PART_BYTES = 2 << 20, 16 << 20
 
 
