@@ -43,7 +43,7 @@ class Departure:
     def __init__(self, offer: Outgoing, cache: Cache) -> None:
         self.offer, self._cache = offer, cache
         self._tiles_gone = self._bytes_gone = 0
-        """The tiles that earlier steps have let go, and the bytes that this one has."""
+        """The tiles that earlier steps have released, and the bytes that this one has."""
         self._extended: Progress | None = None
 
     def after_layers(self, step: Progress, prefix: Prefix) -> None:
