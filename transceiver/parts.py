@@ -1,6 +1,7 @@
 """The parts of a rank that touch threads, sockets and devices. A test can give a rank others in their place."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 
@@ -9,6 +10,7 @@ from transceiver.control.codec import Codec
 from transceiver.control.sockets import Control, Handler
 from transceiver.copy.copier import Copier
 from transceiver.copy.cpu.copier import CpuCopier
+from transceiver.errors import Unreachable
 from transceiver.links import network
 from transceiver.links.interface import Linker
 from transceiver.links.mapped import MappedLinker
@@ -41,4 +43,7 @@ class Parts:
     def linkers(self, settings: Settings, loop: Loop, buffer: TransferBuffer, host: str) -> list[Linker]:
         """The best first. A mapping takes the place of UCX's own transport within a host, so UCX_TLS rules both."""
         ucx = UcxLinker(buffer, loop, host, settings.ports, settings.transport)
-        return [MappedLinker(buffer), ucx] if network.WITHIN_HOST[buffer.device.type] in ucx.transports else [ucx]
+        if network.WITHIN_HOST[buffer.device.type] in ucx.transports:
+            with suppress(Unreachable):
+                return [MappedLinker(buffer), ucx]
+        return [ucx]

@@ -21,7 +21,8 @@ from transceiver.memory.placement import ALIGN
 from transceiver.parts import Parts
 from transceiver.routes.direct.route import DirectRoute
 from transceiver.routes.interface import Route
-from transceiver.routes.staged.route import Policy, StagedRoute
+from transceiver.routes.staged.route import StagedRoute
+from transceiver.routes.staged.staging import Staging
 from transceiver.runtime.forks import Birthplace
 from transceiver.runtime.loop import log
 from transceiver.settings import Settings, seconds
@@ -57,6 +58,7 @@ class Rank(ABC, Generic[End]):
         self.error: TransferError | None = None
         """Set once this rank has failed, or another rank of its worker is lost."""
         self._counts = Counter[str]()
+        self._unheard_news = 0
         self._members: dict[Channel, int] = {}
         self._leases = LeaseTable()
         self._buffer: TransferBuffer | None = None
@@ -131,6 +133,18 @@ class Rank(ABC, Generic[End]):
         del self.transfers[transfer.key]
         self._counts["failed" if transfer.error else "committed"] += 1
 
+    def notify(self) -> None:
+        # `changed` may start a transfer that ends at once. It is then called again afterwards, not from within itself.
+        self._unheard_news += 1
+        if self._unheard_news == 1:
+            try:
+                while self._unheard_news:
+                    self._unheard_news = 1
+                    self.loop.serial(self.settings.changed)
+                    self._unheard_news -= 1
+            finally:
+                self._unheard_news = 0
+
     def give_up(self, error: TransferError) -> None:
         """Serve no more. Messages between this worker's ranks may have been lost, so they could no longer agree."""
         if not self.error and not self.closed:
@@ -163,8 +177,8 @@ class Rank(ABC, Generic[End]):
         if settings.route != "ucx":
             routes.append(DirectRoute(memory, self.copier, loop, self._leases))
         if self._buffer:
-            policy = Policy(settings.checksum, settings.transport, settings.timeout, settings.clock)
-            routes.append(StagedRoute(memory, self.copier, loop, self._leases, self._buffer, linkers, policy))
+            policy = settings.checksum, settings.transport, settings.timeout, settings.clock
+            routes.append(StagedRoute(Staging(memory, self.copier, loop, self._buffer, *policy), self._leases, linkers))
         self.routes = {route.name: route for route in routes}
         """The best first."""
 

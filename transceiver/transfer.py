@@ -32,6 +32,9 @@ class Home(Protocol):
     def forget(self, transfer: "Transfer") -> None:
         """The transfer has ended."""
 
+    def notify(self) -> None:
+        """Tell the caller that a transfer has news."""
+
     def give_up(self, error: TransferError) -> None:
         """Serve no more, since the worker's ranks could no longer agree."""
 
@@ -47,7 +50,7 @@ class Transfer(Awaitable):
         self._clock = home.settings.clock
         self._check_process = home.birthplace.check
         self._reservation = reservation
-        self._timeout = timeout
+        self.timeout = timeout
         self._deadline = self._clock() + timeout
         self._ended = False
         self._latch = threading.Lock()
@@ -102,15 +105,15 @@ class Transfer(Awaitable):
         """The rank has failed and no copy is left, so the transfer ends whatever state it was left in."""
         if not self._ended:
             self.error = self.error or error
-            self._announce_end()
+            self._end()
 
     def touch(self) -> None:
         """Note that the transfer has made progress."""
-        self._deadline = self._clock() + self._timeout
+        self._deadline = self._clock() + self.timeout
 
     def expire(self) -> None:
         if self._clock() > self._deadline:
-            stalled = f"transfer {self.key!r} made no progress for {self._timeout:g} s"
+            stalled = f"transfer {self.key!r} made no progress for {self.timeout:g} s"
             self._time_out(TimedOut(f"{stalled}, while {self._home.name} waited for {self._awaited()}"))
 
     @abstractmethod
@@ -132,13 +135,15 @@ class Transfer(Awaitable):
                 wake(self._waiters)
         return waiter
 
-    def _announce_end(self) -> None:
+    def _end(self) -> None:
+        """Give the blocks to the caller. Its rank has revoked any lease by then."""
+        self._home.loop.serial(self._home.forget, self)
         self._reservation.release()
         self.ended_at = self._clock()
         self._ended = True
         self._latch.release()
         wake(self._waiters)
-        self._home.loop.serial(self._home.settings.changed)
+        self._home.notify()
 
 
 def wake(waiters: list[Future[None]]) -> None:

@@ -178,7 +178,10 @@ class Copier:
 
     def __init__(self, node):
         self._world, self._later = node.world, partial(node.world.later, self, node)
-        self.after_caller, self.after_copies = partial(node.world.later, (self, "caller"), node), self._later
+        self.after_caller = partial(node.world.later, (self, "caller"), node)
+
+    def after_copies(self, done):
+        self._later(partial(done, None))
 
     def copy(self, copy, done):
         def run(half):

@@ -52,7 +52,7 @@ def random_senders(pipe, way, device, seeds):
 def sender(pipe, settings, device, ending, way):
     """It stops with its offer half released. On the staged route some chunks have been announced and not yet taken."""
     held, parts = holder(device), Rigged(way)
-    parts.hear = lambda message: os.kill(os.getpid(), ending) if isinstance(message, Taken) else message
+    parts.hear = lambda message: signal.raise_signal(ending) if isinstance(message, Taken) else message
     rank, tables = Sender(held.memory, settings, parts=parts), held.reserve(TOKENS)
     held.write(unsharded(hybrid(), TOKENS), tables)
     rank.offer(f"doomed {os.getpid()}", TOKENS, tables).advance(tokens=TOKENS // 2)
@@ -60,7 +60,7 @@ def sender(pipe, settings, device, ending, way):
     while not parts.messages(Want) or way != "direct":
         time.sleep(0.01)
     time.sleep(0.1)
-    os.kill(os.getpid(), ending)
+    signal.raise_signal(ending)
 
 
 def lavish_sender(pipe, settings, device):
@@ -81,7 +81,7 @@ def receiver(pipe, settings, device, ending, way, address, keys=("doomed",)):
     def stop(copy):
         parts.before_copy = lambda copy: None
         pipe.send(Up(""))
-        os.kill(os.getpid(), ending) if ending else hold_the_gil_until_readable(pipe.end.fileno())
+        signal.raise_signal(ending) if ending else hold_the_gil_until_readable(pipe.end.fileno())
 
     parts.before_copy = stop
     rank = Receiver(held.memory, settings, parts=parts)

@@ -177,6 +177,15 @@ def test_a_follower_may_expect_long_before_or_after_its_leader(route):
             rig.check(rig.receive(request))
 
 
+def test_a_transfers_own_timeout_also_bounds_how_late_a_follower_may_expect_it():
+    with Rig("direct", receiving={"timeout": 0.5}) as rig:
+        request = rig.offer(rig.request())
+        request.incoming = [rig.receivers[0].expect(rig.address, "a", 40, timeout=20)]
+        time.sleep(0.8)
+        request.incoming.append(rig.receivers[1].expect(rig.address, "a", 40, timeout=20))
+        rig.check(rig.receive(request))
+
+
 def test_a_follower_that_cancels_before_its_leader_expects_passes_on_why():
     with Rig("direct") as rig:
         rig.receivers[1].expect(rig.address, "a", 40).close()

@@ -18,6 +18,7 @@ from transceiver import (
     Component,
     Group,
     Layout,
+    LeaseLost,
     Receiver,
     Sender,
     Settings,
@@ -27,6 +28,7 @@ from transceiver import (
     register,
 )
 from transceiver.control import messages
+from transceiver.copy.cpu import kernel
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -195,3 +197,56 @@ def test_the_largest_offer_arrives_and_a_larger_one_is_refused_at_once():
 def test_a_handshake_too_large_for_a_message_is_refused_at_the_start(kind, identity):
     with pytest.raises(SetupError, match="too large for one message"):
         kind(tiny_blocks(1)[1], Settings(identity=identity))
+
+
+def test_many_small_copies_behind_a_large_one_do_not_nest(monkeypatch):
+    """Each one's end starts the next, and the copier makes a small copy at once."""
+    run, large, finish = kernel.run, threading.Event(), threading.Event()
+
+    def slowly(copy, *part):
+        if copy.span.tokens > 2:
+            large.set(), finish.wait(20)
+        return run(copy, *part)
+
+    monkeypatch.setattr(kernel, "run", slowly)
+    with Rig("direct", tokens=6000, requests=2, **PATIENT) as rig:
+        first = rig.start("large")
+        assert large.wait(20)
+        small = [rig.start(str(n), 2, seal=False) for n in range(150)]
+        eventually(lambda: all(request.incoming[0].offered for request in small))
+        for request in small:
+            request.offers[0].advance(tokens=1)
+            request.offers[0].seal(b"note of " + request.key.encode())
+        eventually(lambda: len(rig.parts[rig.receivers[0]].messages(messages.Ready)) == 300)
+        finish.set()
+        for request in (first, *small):
+            rig.check(request)
+
+
+def test_an_engine_may_receive_its_next_transfer_in_changed():
+    def receive_next():
+        if waiting and started[-1].incoming[0].done:
+            started.append(waiting.pop())
+            rig.receive(started[-1])
+
+    waiting, started = [], []
+    with Rig("direct", tokens=2, requests=200, receiving={"changed": receive_next}, **PATIENT) as rig:
+        requests = [rig.expect(rig.offer(rig.request(str(n)))) for n in range(200)]
+        eventually(lambda: all(request.incoming[0].offered for request in requests))
+        started.append(requests[0]), waiting.extend(requests[1:])
+        rig.receive(requests[0])
+        for request in requests:
+            rig.check(request)
+
+
+def test_a_lease_is_revoked_even_if_the_news_cannot_be_sent():
+    with Rig("direct", **PATIENT) as rig:
+        request = rig.expect(rig.offer(rig.request()))
+        request.incoming[0].wait_offered()
+        control = rig.parts[rig.senders[0]].real_control
+        post = control.post
+        control.post = lambda channel, data: explode() if b"Revoked" in data else post(channel, data)
+        with pytest.raises(RuntimeError, match="a bug"):
+            request.offers[0].cancel()
+        assert request.offers[0].done
+        all_fail(rig.receive(request).incoming, LeaseLost)

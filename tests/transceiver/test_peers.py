@@ -16,8 +16,9 @@ from tests.transceiver import remote
 from tests.transceiver.rig import Request, Rig, eventually
 from tests.transceiver.test_failures import all_fail
 from tests.transceiver.test_liveness import LARGE, PATIENT, settings
-from transceiver import PeerLost, Receiver, Sender, TransferError
+from transceiver import PeerLost, Receiver, Sender, TimedOut, TransferError
 from transceiver.control.messages import Hello, Want
+from transceiver.routes.staged.messages import Chunk
 
 UNHURRIED = LARGE | {"liveness": 1000, "requests": 6}
 """Not even the heartbeat gives a peer up, so whatever commits has done so beside the one that is stalled."""
@@ -43,6 +44,29 @@ def test_a_receiver_that_stalls_in_mid_transfer_holds_up_no_other(way, ending, d
             assert not any(request.offers[0].done for request in stalled)
             os.kill(peer.processes["peer"].pid, signal.SIGCONT), peer.send("peer", remote.Up(""))
             assert peer.receive()[1].address == "every byte is right"
+
+
+def test_a_whole_worker_that_stalls_takes_no_more_than_one_rank_would():
+    with Rig("ucx", hybrid("AA", heads=16, kv_heads=16), **UNHURRIED | {"destination": "tp=16", "tokens": 400}) as rig:
+        for receiver in rig.receivers:
+            rig.parts[receiver].hear = lambda message: None if isinstance(message, Chunk) else message
+        rig.start("stalled")
+        eventually(lambda: all(rig.parts[receiver].messages(Chunk) for receiver in rig.receivers))
+        counters = rig.senders[0].counters
+        assert counters.buffer_bytes / 2 < counters.buffer_used_bytes <= counters.buffer_bytes * 7 / 8
+        rig.destinations, rig.receivers = rig.worker(Receiver, "tp=1", rig.settings)
+        rig.check(rig.start("healthy"))
+
+
+def test_a_receiver_gives_up_a_sender_that_answers_heartbeats_and_no_reads():
+    with Rig("tcp", receiving={"timeout": 1}, **UNHURRIED) as rig:
+        rig.receivers[0].connect(rig.address)
+        ucx = rig.parts[rig.senders[0]].ucx
+        ucx.poll, ucx.arm = lambda: None, lambda: 0.1
+        all_fail(rig.receive(rig.expect(rig.offer(rig.request()), timeout=1000)).incoming, TimedOut, "no read of the")
+        eventually(rig.idle)
+        with pytest.raises(TimedOut, match="it answers, but UCX cannot read its buffer"):
+            rig.receivers[0].connect(rig.address)
 
 
 def test_a_receiver_that_closes_cleanly_fails_nothing_of_a_busy_one(way):

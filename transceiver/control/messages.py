@@ -150,6 +150,7 @@ class Join:
 class Begin:
     key: str
     id: bytes
+    timeout: float
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,8 @@ class Copier(Protocol):
         If there is none, the action may overtake earlier ones.
         """
 
-    def after_copies(self, action: Callable[[], object]) -> None:
-        """Run `action` once every copy that has been started is done."""
+    def after_copies(self, done: Done) -> None:
+        """Call `done` once every copy that has been started is done."""
 
     def assist(self, finished: Callable[[], bool]) -> None:
         """The caller is about to wait for `finished`. It may see the copies out itself, and save a thread's waking."""

@@ -10,15 +10,15 @@ Done = Callable[[Exception | None], None]
 
 
 class Link(ABC):
-    """A receiver's way to one sender's transfer buffer. It only reads, so the sender can never write to this rank."""
+    """A receiver's way to one sender's transfer buffer. It only reads."""
 
     transport = ""
-    """What carries the bytes. A link with no window knows it once its first read has ended."""
-    window = 0
+    """What carries the bytes. A link that is not mapped knows it once its first read has ended."""
+    mapped_address = 0
     """The address at which this rank's kernels can read the sender's buffer in place, if there is one."""
 
     def read(self, offset: int, slot: Slot, done: Done) -> None:
-        """Fill the slot from that offset of the sender's buffer. Only a link with no window is asked to.
+        """Fill the slot from that offset of the sender's buffer. Only a link that is not mapped is asked to.
 
         `done` is called later, under the rank's lock, once nothing can write to the slot any more.
         """
@@ -26,7 +26,7 @@ class Link(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Reads that are under way end, with or without an error. No kernel may be reading the window.
+        """Reads that are under way end, with or without an error. No kernel may be reading its mapping.
 
         This may be slow, and needs no lock.
         """

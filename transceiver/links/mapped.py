@@ -12,7 +12,7 @@ _CODEC = Codec(1, sharing.Handle)
 class MappedLink(Link):
     def __init__(self, mapping: sharing.Mapping) -> None:
         self.transport = mapping.transport
-        self.window = mapping.address
+        self.mapped_address = mapping.address
         self._mapping = mapping
 
     def close(self) -> None:

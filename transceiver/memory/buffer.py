@@ -35,8 +35,10 @@ class Slot:
 class Account:
     """What one peer holds of the buffer, and the requests that it has waiting."""
 
-    def __init__(self, buffer: "TransferBuffer") -> None:
+    def __init__(self, buffer: "TransferBuffer", fellows: int = 1) -> None:
+        """`fellows` is how many peers are ranks of this peer's worker. Together they get the share of a single peer."""
         self.buffer = buffer
+        self.fellows = fellows
         self.units = 0
         self.waiting: deque[tuple[int, Callable[[Slot], None]]] = deque()
 
@@ -124,8 +126,8 @@ class TransferBuffer:
         """How many units this peer may hold now."""
         reserve = -(-self._unit_count // 8)
         left_by_others = self._unit_count - (self._lent & ~account.units).bit_count()
-        fair = (self._unit_count - reserve) // len(self._accounts)
-        return max(1, min(fair, max(left_by_others - reserve, left_by_others // 2)))
+        fair = (self._unit_count - reserve) // max(len(self._accounts), account.fellows)
+        return max(1, min(fair, max(left_by_others - reserve, left_by_others // (2 * account.fellows))))
 
     def _free_run(self, count: int) -> tuple[int, int]:
         """The start and length of the first run of that many free units, or else of the longest run."""

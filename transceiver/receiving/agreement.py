@@ -33,7 +33,7 @@ class Leader:
     def begin(self, incoming: Incoming) -> None:
         id = self._epoch + next(self._serial).to_bytes(8)
         self._open[id] = (incoming, {})
-        self._tell(m.Begin(incoming.key, id))
+        self._tell(m.Begin(incoming.key, id, incoming.timeout))
         incoming.begin(id)
 
     def report(self, report: m.Report, rank: int = 0) -> None:
@@ -98,7 +98,8 @@ class Follower:
     def hear(self, message: m.Begin | m.Verdict) -> None:
         incoming = self._open.get(message.key)
         if not incoming and message.key not in self._used:
-            self._early[message.key] = (self._settings.clock() + self._settings.timeout, message)
+            patience = max(self._settings.timeout, message.timeout if isinstance(message, m.Begin) else 0)
+            self._early[message.key] = (self._settings.clock() + patience, message)
         elif isinstance(message, m.Verdict):
             if incoming and incoming.id in (None, message.id):
                 incoming.decide(message.failure.error() if message.failure else None)

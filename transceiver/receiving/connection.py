@@ -48,12 +48,11 @@ class Connection:
         self._address = Address.parse(sender)
         self._name = f"the sender at {self._address.endpoint}"
         self._transfers: dict[str, Incoming] = {}
-        self._welcomes: dict[Source, m.Welcome] = {}
         self._unready: set[Source] = set()
         self._concerned: list[Source] = []
         """The sources that hear of each transfer, once the handshake is complete."""
         self._groups: tuple[str, ...] = ()
-        self._unsaid: list[m.Want | m.Close] = []
+        self._early_endings: list[m.Want | m.Close] = []
         self._next_renewal = 0.0
         self._deadline = rank.settings.clock() + rank.settings.timeout
         self._dial(0, self._address)
@@ -67,14 +66,21 @@ class Connection:
         incoming = self._transfers.pop(key)
         if incoming.error and incoming.id and not self.settled.is_set() and self._rank.memory.shard.rank == 0:
             # The sender must still hear of it, or its offer would wait for the lease to lapse.
-            self._unsaid += [m.Want(key, incoming.id), m.Close(key, incoming.id, m.Failure.of(incoming.error))]
+            self._early_endings += [m.Want(key, incoming.id), m.Close(key, incoming.id, m.Failure.of(incoming.error))]
 
     def tick(self) -> None:
         settings = self._rank.settings
         now = settings.clock()
         if not self.settled.is_set() and now > self._deadline:
-            self.close(TimedOut(f"no handshake with {self._name} in {settings.timeout:g} s"))
-        elif now >= self._next_renewal:
+            is_unread = any(source.inlet and not source.inlet.transport for source in self.sources)
+            cause = (
+                ": it answers, but UCX cannot read its buffer; check UCX_NET_DEVICES and its ports" if is_unread else ""
+            )
+            return self.close(TimedOut(f"no handshake with {self._name} in {settings.timeout:g} s{cause}"))
+        for source in self._concerned:
+            if source.inlet:
+                source.inlet.tick()
+        if now >= self._next_renewal:
             self._next_renewal = now + _RENEW_SECONDS
             ids = tuple(each.id for each in self._transfers.values() if each.id and not each.error)
             for source, first in product(self._concerned, range(0, len(ids), _RENEW_IDS)):
@@ -112,8 +118,8 @@ class Connection:
                     incoming.hear(source, message)
             case m.Refused():
                 self.close(message.failure.error())
-            case m.Welcome() if message.nonce == source.nonce and source not in self._welcomes:
-                self._welcomes[source] = message
+            case m.Welcome() if message.nonce == source.nonce and not source.welcome:
+                source.welcome = message
                 self._rank.loop.offload(partial(self._study, source, message), partial(self._studied, source))
             case m.Confirmed() if message.nonce == source.nonce and source.inlet and source in self._unready:
                 self._ready(source)
@@ -124,7 +130,7 @@ class Connection:
 
     def _study(self, source: Source, welcome: m.Welcome) -> _Findings:
         """Plan, map and compile. This can take seconds, so it runs without the lock."""
-        own, first = self._rank.memory.shard, self._welcomes[self.sources[0]]
+        own, first = self._rank.memory.shard, self.sources[0].welcome or welcome
         layout = first.layout
         if (welcome.rank, welcome.layout, len(first.addresses)) != (source.rank, layout, layout.ranks):
             raise SetupError(
@@ -141,7 +147,8 @@ class Connection:
         inlet = None
         if pieces := pairs.get((shard.twin, own.twin)):
             source.volume = Volume(spec, pieces)
-            source.route, inlet = self._choose(Pairing(spec, pieces, shard), welcome.invitations, source)
+            fellows = sum(destination == own.twin for _, destination in pairs) * layout.attention_dp
+            source.route, inlet = self._choose(Pairing(spec, pieces, shard, fellows), welcome.invitations, source)
         return _Findings(tuple(group.name for group in spec.groups), others, inlet)
 
     def _choose(self, pairing: Pairing, invitations: dict[str, bytes], source: Source) -> tuple[str, Inlet]:
@@ -182,8 +189,8 @@ class Connection:
         self._concerned = [each for each in self.sources if each.inlet or self._rank.memory.shard.rank == 0]
         self._concerned = self._concerned or self.sources[:1]
         self.settled.set()
-        for each, message in product(self.sources, self._unsaid):
+        for each, message in product(self.sources, self._early_endings):
             each.send(message)
-        self._unsaid.clear()
+        self._early_endings.clear()
         for incoming in list(self._transfers.values()):
             incoming.connected(self._concerned, self._groups)

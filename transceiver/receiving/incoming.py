@@ -161,7 +161,7 @@ class Incoming(Transfer):
 
     def _notify(self, _: None) -> None:
         wake(self._offer_waiters)
-        self._home.loop.serial(self._home.settings.changed)
+        self._home.notify()
 
     def _start(self, _: None) -> None:
         # A small copy may be done at once. Counting one more keeps the transfer open until every source has started.
@@ -176,7 +176,7 @@ class Incoming(Transfer):
         self.note = intake.note
         self._report(m.Report(self.key, self.id or b"", None, intake.flows, intake.seconds, self._replica))
 
-    def _object(self, error: TransferError) -> None:
+    def _report_failure(self, error: TransferError) -> None:
         self.touch()
         self._report(m.Report(self.key, self.id or b"", m.Failure.of(error)))
 
@@ -189,16 +189,12 @@ class Incoming(Transfer):
         if self.id is not None:
             self._home.loop.soon(self._tell_sources)
 
-    def _end(self, _: None) -> None:
-        self._home.forget(self)
-        self._announce_end()
+    def _end(self, _: None = None) -> None:
+        super()._end()
+        wake(self._offer_waiters)
 
     def _give_up(self, _: TransferError) -> None:
         self._home.give_up(PeerLost(f"{self._home.name} has had no verdict from rank 0"))
-
-    def _announce_end(self) -> None:
-        super()._announce_end()
-        wake(self._offer_waiters)
 
     def _want(self) -> None:
         if self.id is not None and self.state in UNDECIDED:
@@ -235,8 +231,8 @@ class Incoming(Transfer):
 _PERFORMERS: dict[Action, Callable[..., None]] = {
     Action.NOTIFY: Incoming._notify,
     Action.START: Incoming._start,
-    Action.REPORT: Incoming._report_landing,
-    Action.OBJECT: Incoming._object,
+    Action.REPORT_LANDING: Incoming._report_landing,
+    Action.REPORT_FAILURE: Incoming._report_failure,
     Action.SETTLE: Incoming._settle,
     Action.CLOSE: Incoming._close,
     Action.END: Incoming._end,

@@ -5,18 +5,18 @@ from collections.abc import Callable, Sequence
 from transceiver.control import messages as m
 from transceiver.errors import ProtocolError, TransferError
 from transceiver.receiving.source import Source
-from transceiver.routes.interface import Inflow, Landing
+from transceiver.routes.interface import IncomingView, Inflow
 
 
 class Intake:
-    def __init__(self, landing: Landing, clock: Callable[[], float]) -> None:
+    def __init__(self, incoming: IncomingView, clock: Callable[[], float]) -> None:
         self.sources: Sequence[Source] = ()
         """Empty until the handshake is complete."""
         self.flows: tuple[m.Flow, ...] = ()
         """This rank's lines in the receipt."""
         self.seconds = 0.0
         """How long bytes have been on the move. Waiting for the sender to release them does not count."""
-        self._landing = landing
+        self._incoming = incoming
         self._clock = clock
         self._inflows: dict[Source, Inflow] = {}
         self._moving_since: float | None = None
@@ -34,18 +34,18 @@ class Intake:
         return b""
 
     def hear(self, source: Source, ready: m.Ready) -> None:
-        landing = self._landing
-        length = ready.tokens if isinstance(ready, m.Offer) else landing.tokens
-        if length != landing.tokens or not ready.mark.fits(length):
-            where = f"the sender's {landing.key!r} is at token {max(length, ready.mark.tokens)}"
-            return landing.fail(TransferError(f"{where}, and the receiver expects {landing.tokens}"))
+        incoming = self._incoming
+        length = ready.tokens if isinstance(ready, m.Offer) else incoming.tokens
+        if length != incoming.tokens or not ready.mark.fits(length):
+            where = f"the sender's {incoming.key!r} is at token {max(length, ready.mark.tokens)}"
+            return incoming.fail(TransferError(f"{where}, and the receiver expects {incoming.tokens}"))
         if source not in self._inflows:
             if not isinstance(ready, m.Offer):
                 raise ProtocolError("a Ready came before its offer")
             if any(inflow.offer.replica != ready.replica for inflow in self._inflows.values()):
-                return landing.fail(TransferError(f"the sender's ranks disagree on the replica of {landing.key!r}"))
+                return incoming.fail(TransferError(f"the sender's ranks disagree on the replica of {incoming.key!r}"))
             inlet = source.inlet if source.replica == ready.replica else None
-            self._inflows[source] = inlet.inflow(landing, ready) if inlet else Inflow(landing, ready)
+            self._inflows[source] = inlet.inflow(incoming, ready) if inlet else Inflow(incoming, ready)
         elif isinstance(ready, m.Offer):
             raise ProtocolError("an offer came twice")
         self._inflows[source].hear(ready)
@@ -58,7 +58,7 @@ class Intake:
             inflow = self._inflows.get(source)
             if inflow and source.inlet and source.replica == inflow.offer.replica:
                 inflow.start(have)
-                volume = source.volume(self._landing.tokens, have)
+                volume = source.volume(self._incoming.tokens, have)
                 self.flows += (m.Flow(source.rank, rank, source.route, source.inlet.transport, *volume),)
 
     def stop(self) -> None:

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable
 
+from transceiver.control.messages import Welcome
 from transceiver.control.sockets import Channel
 from transceiver.errors import TransferError
 from transceiver.layouts.plan import Volume
@@ -18,6 +19,7 @@ class Source:
         self.rank = rank
         self.drop = drop
         self.nonce = secrets.token_bytes(8)
+        self.welcome: Welcome | None = None
         self.replica = 0
         self.route = ""
         self.inlet: Inlet | None = None

@@ -45,9 +45,9 @@ class Action(IntEnum):
     """Tell the caller that the request is on offer."""
     START = auto()
     """Have the routes bring the bytes."""
-    REPORT = auto()
+    REPORT_LANDING = auto()
     """Tell rank 0 that this rank has landed."""
-    OBJECT = auto()
+    REPORT_FAILURE = auto()
     """Tell rank 0 of the failure."""
     SETTLE = auto()
     """Record the outcome, and stop the routes."""
@@ -63,18 +63,18 @@ _NOT_LANDED = (State.EXPECTED, State.OFFERED, State.RESERVED, State.RECEIVING)
 UNDECIDED = (*_NOT_LANDED, State.LANDED, State.APPEALED)
 ON_OFFER = (State.OFFERED, State.RECEIVING, State.LANDED, State.APPEALED, State.COMMITTED)
 
-_FAIL_HERE = (Action.SETTLE, Action.CLOSE, Action.OBJECT)
+_FAIL_HERE = (Action.SETTLE, Action.CLOSE, Action.REPORT_FAILURE)
 
 _RULES: list[tuple[tuple[State, ...], tuple[Event, ...], State, tuple[Action, ...]]] = [
     ((State.EXPECTED,), (Event.OFFER,), State.OFFERED, (Action.NOTIFY,)),
     ((State.EXPECTED,), (Event.RESERVE,), State.RESERVED, ()),
     ((State.OFFERED,), (Event.RESERVE,), State.RECEIVING, (Action.START,)),
     ((State.RESERVED,), (Event.OFFER,), State.RECEIVING, (Action.NOTIFY, Action.START)),
-    ((State.RECEIVING,), (Event.LAND,), State.LANDED, (Action.REPORT,)),
+    ((State.RECEIVING,), (Event.LAND,), State.LANDED, (Action.REPORT_LANDING,)),
     ((State.LANDED, State.APPEALED), (Event.COMMIT,), State.COMMITTED, (Action.SETTLE, Action.END, Action.CLOSE)),
     (_NOT_LANDED, (Event.FAIL, Event.REVOKE, Event.TIME_OUT), State.DRAINING, _FAIL_HERE),
     # Once every byte is here and vouched for, the sender's blocks no longer matter. So a revocation changes nothing.
-    ((State.LANDED,), (Event.FAIL, Event.TIME_OUT), State.APPEALED, (Action.OBJECT,)),
+    ((State.LANDED,), (Event.FAIL, Event.TIME_OUT), State.APPEALED, (Action.REPORT_FAILURE,)),
     ((State.APPEALED,), (Event.TIME_OUT,), State.APPEALED, (Action.GIVE_UP,)),
     (UNDECIDED, (Event.ABANDON,), State.DRAINING, _FAIL_HERE),
     (UNDECIDED, (Event.ABORT,), State.DRAINING, (Action.SETTLE, Action.CLOSE)),

@@ -21,6 +21,8 @@ class Pairing(NamedTuple):
     spec: CacheSpec
     pieces: tuple[Piece, ...]
     source: Shard
+    fellows: int
+    """How many ranks of the peer's worker this rank is paired with. They are likely to stall together."""
 
 
 class CopyKind(NamedTuple):
@@ -40,7 +42,7 @@ class Peer(Protocol):
         """Give this peer up, with its transfers and no others."""
 
 
-class Supply(Protocol):
+class OfferView(Protocol):
     """An offer, as an outlet sees it."""
 
     key: str
@@ -60,13 +62,16 @@ class Supply(Protocol):
 
 
 class Reader(Peer, Protocol):
-    """A receiving rank, as an outlet sees it."""
+    """A receiving rank, as an offer and an outlet see it."""
 
-    def offer(self, key: str, id: bytes) -> Supply | None:
+    def update(self, offer: OfferView) -> None:
+        """An offer that this rank has been sent has released more, or has ended."""
+
+    def offer(self, key: str, id: bytes) -> OfferView | None:
         """The live offer that this rank has been sent under that key and id."""
 
 
-class Landing(Protocol):
+class IncomingView(Protocol):
     """An incoming transfer, as an inlet sees it."""
 
     key: str
@@ -85,8 +90,8 @@ class Landing(Protocol):
 class Inflow:
     """One sending rank's part of one incoming transfer. This base is all that a part with no bytes needs."""
 
-    def __init__(self, landing: Landing, offer: Offer) -> None:
-        self.landing = landing
+    def __init__(self, incoming: IncomingView, offer: Offer) -> None:
+        self.incoming = incoming
         self.offer = offer
         self.ready = Mark()
         """How much the sender has released."""
@@ -118,18 +123,22 @@ class Inflow:
 class Inlet(ABC):
     """The receiving end of a route from one sending rank."""
 
-    transport: str
+    transport = ""
+    """What carries its bytes. It is known once the inlet is open."""
 
     @abstractmethod
     def open(self, opened: Callable[[bytes], None]) -> None:
         """Finish opening, under the lock, and call `opened` with the terms for the sender's end."""
 
     @abstractmethod
-    def inflow(self, landing: Landing, offer: Offer) -> Inflow: ...
+    def inflow(self, incoming: IncomingView, offer: Offer) -> Inflow: ...
 
     def handle(self, message: object) -> None:
         """Take one of the route's own messages."""
         raise ProtocolError(f"a sender sent an unexpected {type(message).__name__}")
+
+    def tick(self) -> None:  # noqa: B027
+        """Check the deadlines."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -142,7 +151,7 @@ class Outlet:
         """Take one of the route's own messages."""
         raise ProtocolError(f"a receiver sent an unexpected {type(message).__name__}")
 
-    def update(self, offer: Supply) -> None:
+    def update(self, offer: OfferView) -> None:
         """The offer has released more, or has ended."""
 
     def tick(self) -> None:

@@ -15,7 +15,7 @@ log = logging.getLogger("transceiver")
 TICK_SECONDS = 0.1
 
 
-class Source(Protocol):
+class Pollable(Protocol):
     """Something that must be asked for its news. The loop calls it without the lock."""
 
     def poll(self) -> None:
@@ -37,7 +37,7 @@ class Loop:
     ) -> None:
         """The loop's thread runs inside `context`."""
         self.lock = threading.RLock()
-        self.sources: list[Source] = []
+        self.sources: list[Pollable] = []
         self._tick = tick
         self._failed = failed
         self._context = context

@@ -3,7 +3,6 @@
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
 
 from transceiver.control.messages import MAX_NOTE_BYTES, Failure, Offer, Ready, Revoked
 from transceiver.errors import Cancelled, LeaseLost, SetupError, TransferError, integer
@@ -11,17 +10,9 @@ from transceiver.layouts.mark import Mark
 from transceiver.memory.lease import Lease
 from transceiver.memory.reservation import Reservation
 from transceiver.memory.tables import NO_TABLES, FlatTables, GivenTables
+from transceiver.routes.interface import Reader
 from transceiver.sending.states import AWAITED, Action, Event, State, step
 from transceiver.transfer import Home, Transfer
-
-
-class Reader(Protocol):
-    """A receiving rank that wants the offer."""
-
-    def send(self, message: object) -> None: ...
-
-    def update(self, offer: "Outgoing") -> None:
-        """The offer has released more, or has ended."""
 
 
 @dataclass
@@ -155,13 +146,12 @@ class Outgoing(Transfer):
                     for reader in self.readers:
                         reader.send(Revoked(self.key, id, Failure.of(for_readers)))
                 case Action.END:
-                    self._end(error)
+                    self.error = error
+                    self._end()
 
-    def _end(self, error: TransferError | None) -> None:
+    def _end(self) -> None:
         """Bytes that a copy reads from now on are never committed, so the blocks are free at once."""
-        self.error = error
-        self._home.forget(self)
-        self._announce_end()
+        super()._end()
         for reader in self.readers:
             reader.update(self)
 

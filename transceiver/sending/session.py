@@ -9,7 +9,7 @@ from transceiver.errors import Cancelled, Incompatible, ProtocolError, TransferE
 from transceiver.layouts.compatibility import compare, travelling
 from transceiver.layouts.layout import Shard
 from transceiver.layouts.plan import plan
-from transceiver.routes.interface import Outlet, Pairing, Route
+from transceiver.routes.interface import OfferView, Outlet, Pairing, Route
 from transceiver.sending.outgoing import Outgoing
 from transceiver.transfer import Home, UsedKeys
 
@@ -62,7 +62,7 @@ class Session:
         offer = self._rank.transfers.get(key)
         return offer if offer and offer.id == id and self in offer.readers else None
 
-    def update(self, offer: Outgoing) -> None:
+    def update(self, offer: OfferView) -> None:
         self._outlet.update(offer)
 
     def tick(self) -> None:
@@ -87,10 +87,12 @@ class Session:
     def _make_outlet(self, terms: bytes) -> Outlet:
         """It runs without the lock."""
         own, receiver = self._rank.memory.shard, Shard(self._spec, *self._receiver)
-        pieces = plan(self._spec, own.layout, receiver.layout).get((own.twin, receiver.twin))
+        pairs = plan(self._spec, own.layout, receiver.layout)
+        pieces = pairs.get((own.twin, receiver.twin))
         if not pieces:
             raise Incompatible("it has no bytes for this receiver")
-        return self._rank.routes[self.route].outlet(Pairing(self._spec, pieces, own), terms, self)
+        fellows = sum(source == own.twin for source, _ in pairs) * receiver.layout.attention_dp
+        return self._rank.routes[self.route].outlet(Pairing(self._spec, pieces, own, fellows), terms, self)
 
     def _confirm(self, outlet: Outlet | Exception) -> None:
         if isinstance(outlet, TransferError):

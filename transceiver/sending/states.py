@@ -31,10 +31,10 @@ class Action(IntEnum):
     """Send the offer to the receiving rank that has asked for it."""
     ANNOUNCE = auto()
     """Tell each receiving rank how much is released now."""
+    END = auto()
+    """Take the lease back, and give the blocks to the caller. It comes first, so no failure to send can skip it."""
     REVOKE = auto()
     """Tell each receiving rank that the offer has failed."""
-    END = auto()
-    """Take the lease back, and give the blocks to the caller."""
 
 
 _TRANSITIONS: dict[tuple[State, Event], tuple[State, tuple[Action, ...]]] = {
@@ -46,10 +46,10 @@ _TRANSITIONS: dict[tuple[State, Event], tuple[State, tuple[Action, ...]]] = {
     (State.WANTED, Event.WANT): (State.WANTED, (Action.SHOW,)),
     (State.WANTED, Event.ADVANCE): (State.WANTED, (Action.ANNOUNCE,)),
     (State.WANTED, Event.SEAL): (State.COLLECTING, (Action.ANNOUNCE,)),
-    (State.WANTED, Event.FAIL): (State.FAILED, (Action.REVOKE, Action.END)),
+    (State.WANTED, Event.FAIL): (State.FAILED, (Action.END, Action.REVOKE)),
     (State.COLLECTING, Event.WANT): (State.COLLECTING, (Action.SHOW,)),
     (State.COLLECTING, Event.COMMIT): (State.COMMITTED, (Action.END,)),
-    (State.COLLECTING, Event.FAIL): (State.FAILED, (Action.REVOKE, Action.END)),
+    (State.COLLECTING, Event.FAIL): (State.FAILED, (Action.END, Action.REVOKE)),
 }
 
 AWAITED = {

@@ -32,6 +32,7 @@ class CpuCopier:
         self._serial = loop.serial
         self._check_memory = check_memory
         self._running: deque[_Running] = deque()
+        self._reporting = False
         self._parts: SimpleQueue[tuple[_Running, Copy, int, int] | None] = SimpleQueue()
         self._threads = [
             threading.Thread(target=self._work, name="transceiver-copy", daemon=True) for _ in range(THREADS)
@@ -58,10 +59,7 @@ class CpuCopier:
     def after_caller(self, action: Callable[[], None]) -> None:
         self._serial(action)
 
-    def after_copies(self, action: Callable[[], object]) -> None:
-        def done(_: Exception | None) -> None:
-            action()
-
+    def after_copies(self, done: Done) -> None:
         self._running.append(_Running(done, 0))
         self._report()
 
@@ -95,6 +93,13 @@ class CpuCopier:
         self._report()
 
     def _report(self) -> None:
-        while self._running and not self._running[0].parts_left:
-            first = self._running.popleft()
-            self._serial(first.done, first.error)
+        # A callback may start a small copy, which is done at once. This loop reports that too, so the stack stays flat.
+        if self._reporting:
+            return
+        self._reporting = True
+        try:
+            while self._running and not self._running[0].parts_left:
+                first = self._running.popleft()
+                self._serial(first.done, first.error)
+        finally:
+            self._reporting = False

@@ -7,30 +7,33 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import cycle
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import triton
 from cuda.bindings import driver
 
+from transceiver.copy.checksum import Checksum
 from transceiver.copy.copier import Done
 from transceiver.copy.gpu import kernel, launch
 from transceiver.copy.jobs import Copy, Jobs
-from transceiver.memory.buffer import MAX_SLOTS
+from transceiver.memory.tables import Ints
 from transceiver.runtime import cuda
 from transceiver.runtime.loop import Loop
+
+_COMPILING = threading.Lock()
+"""Triton's cache has no lock of its own."""
 
 
 class _Running(NamedTuple):
     event: int
     done: Done
     error: Exception | None = None
-    copy: Copy | None = None
-    total: int = 0
-    """The index of the pinned word that gets the copy's checksum."""
+    checksum: Checksum | None = None
+    total: Ints | None = None
+    """The pinned word that gets the copy's checksum."""
 
 
 class GpuCopier:
@@ -43,15 +46,12 @@ class GpuCopier:
         # High priority lets a copy start between the blocks of the model's kernels.
         self._stream = torch.cuda.Stream(device, priority=-1)
         self._current_stream = triton.runtime.driver.active.get_current_stream
-        with self._context, torch.cuda.stream(self._stream):
-            # Every copy with a checksum holds a slot of the buffer, so a word for each slot is enough.
-            totals = torch.zeros(MAX_SLOTS, dtype=torch.int64, pin_memory=True)
+        self._kernels: dict[tuple[int, ...], Any] = {}
+        self._spare_totals: list[Ints] = []
+        with self._context, torch.cuda.stream(self._stream), _COMPILING:
             self._sums = kernel.new_sums(device)
-            collect = kernel.collect[(1,)](self._sums, totals, num_warps=1)
-            self._queue = launch.queue(self._stream.cuda_stream, collect, self._sums.data_ptr())
-        self._totals = totals.numpy()
-        self._totals_address = totals.data_ptr()
-        self._turns = cycle(range(MAX_SLOTS))
+            self._collect = kernel.collect[(1,)](self._sums, self._add_totals(), num_warps=1)
+            self._queue = launch.queue(self._stream.cuda_stream, self._collect, self._sums.data_ptr())
         self._resize_scratch(1 << 18)
         self._spare_events: list[int] = []
         self._caller_event = self._event()
@@ -67,17 +67,16 @@ class GpuCopier:
     def prepare(self, jobs: Jobs) -> None:
         with self._context, torch.cuda.stream(self._stream):
             array = torch.from_numpy(jobs.array).to(self._device)
-            programs = []
-            for width in jobs.widths:
-                arguments = array, self._scratch, self._sums, 0, *kernel.constants(jobs, width)
-                compiled = kernel.move[(1,)](*arguments, num_warps=kernel.WARPS)
-                programs.append(launch.program(compiled, array.data_ptr(), width, kernel.TILE))
+            programs = [
+                launch.program(self._kernel(array, jobs, width), array.data_ptr(), width, kernel.TILE)
+                for width in jobs.widths
+            ]
         jobs.prepared = np.array(programs), array
 
     def copy(self, copy: Copy, done: Done) -> None:
         event, failure = self._event(), None
-        total = next(self._turns) if copy.checksum else 0
-        address = self._totals_address + 8 * total if copy.checksum else 0
+        total = self._total() if copy.checksum else None
+        address = 0 if total is None else total.ctypes.data
         try:
             self._check_memory()
             while (status := launch.start(self._queue, copy.jobs.prepared[0], copy.cut(), event, address)) < 0:
@@ -85,7 +84,7 @@ class GpuCopier:
             cuda.check(status, "the launch")
         except Exception as error:
             failure = error
-        self._track(_Running(event, done, failure, copy, total))
+        self._track(_Running(event, done, failure, copy.checksum, total))
 
     def follow_caller(self) -> None:
         stream = self._current_stream(self._device.index)
@@ -104,10 +103,7 @@ class GpuCopier:
 
         self._watcher.submit(watch)
 
-    def after_copies(self, action: Callable[[], object]) -> None:
-        def done(_: Exception | None) -> None:
-            action()
-
+    def after_copies(self, done: Done) -> None:
         # Callbacks run in order, so this one's event needs no recording.
         self._track(_Running(self._event(), done))
 
@@ -131,6 +127,15 @@ class GpuCopier:
         for event in (self._caller_event, *self._spare_events):
             driver.cuEventDestroy(event)
 
+    def _kernel(self, array: torch.Tensor, jobs: Jobs, width: int) -> Any:
+        """Launches hold only its handle, and Triton unloads a kernel that nothing refers to. So all are kept."""
+        constants = kernel.constants(jobs, width)
+        if constants not in self._kernels:
+            with _COMPILING:
+                arguments = array, self._scratch, self._sums, 0, *constants
+                self._kernels[constants] = kernel.move[(1,)](*arguments, num_warps=kernel.WARPS)
+        return self._kernels[constants]
+
     def _work(self) -> None:
         while self._bell.get():
             while not self._assistants and self._finish_oldest():
@@ -151,8 +156,9 @@ class GpuCopier:
         return True
 
     def _outcome(self, running: _Running, status: int) -> Exception | None:
-        if running.copy and running.copy.checksum:
-            running.copy.checksum.add(self._totals[running.total])
+        if running.checksum and running.total is not None:
+            running.checksum.add(running.total[0])
+            self._spare_totals.append(running.total)
         try:
             cuda.check(status, "the copy")
             self._check_memory()
@@ -170,6 +176,17 @@ class GpuCopier:
             return self._spare_events.pop()
         with self._context:
             return int(cuda.call(driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+    def _total(self) -> Ints:
+        if not self._spare_totals:
+            with self._context:
+                self._add_totals()
+        return self._spare_totals.pop()
+
+    def _add_totals(self) -> torch.Tensor:
+        totals = torch.zeros(512, 1, dtype=torch.int64, pin_memory=True)
+        self._spare_totals += list(totals.numpy())
+        return totals
 
     def _resize_scratch(self, size: int) -> None:
         """Uploads and launches alternate on one stream, so one array serves every launch."""

@@ -98,9 +98,10 @@ def start(queue: Ints, programs: Ints, cut: Cut, event: int, total: int) -> int:
             # The driver has read pageable memory by the time that this returns.
             status = status or native.call(queue[UPLOAD], (queue[SCRATCH], array.ctypes.data, array.nbytes, stream))
             status = status or _launch(queue, program[FUNCTION], shape, arguments)
-    if total:
-        status = status or _launch(queue, queue[COLLECT], (1, 32, 0), np.array([queue[SUMS], total]))
-    status = status or native.call(queue[RECORD], (event, stream))
+    # Even after a failure, the event must follow whatever was launched, and the sums must be cleared.
+    collected = _launch(queue, queue[COLLECT], (1, 32, 0), np.array([queue[SUMS], total])) if total else 0
+    recorded = native.call(queue[RECORD], (event, stream))
+    status = status or collected or recorded
     native.call(queue[POP], (popped.ctypes.data,))
     _keep(launches, popped)
     return status

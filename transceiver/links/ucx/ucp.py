@@ -21,7 +21,7 @@ _ALWAYS_A_REQUEST = 1 << 16
 
 
 class _Range(ctypes.Structure):
-    """The start of `ucp_mem_map_params_t`, of `ucp_mem_attr_t` and of `ucp_request_attr_t`."""
+    """The start of `ucp_mem_map_params_t` and of `ucp_mem_attr_t`. In `ucp_request_attr_t` the range is for text."""
 
     _fields_ = (("mask", c_uint64), ("address", c_void_p), ("length", c_size_t), ("unused", c_uint64 * 4))
 
@@ -65,7 +65,7 @@ def _error(status: int) -> ConnectionError | None:
 
 
 class Registration:
-    """Memory that UCX can read into, and that a peer with its `key` can read."""
+    """Memory that UCX can read into, and that a peer can read. RDMA checks its `key`, and TCP does not."""
 
     def __init__(self, context: int, address: int, size: int) -> None:
         ucp = _library()

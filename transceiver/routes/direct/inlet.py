@@ -13,7 +13,7 @@ from transceiver.layouts.mark import Mark
 from transceiver.memory.lease import LeaseReader
 from transceiver.memory.placement import Placement
 from transceiver.memory.tables import TableRules
-from transceiver.routes.interface import Inflow, Inlet, Landing
+from transceiver.routes.interface import IncomingView, Inflow, Inlet
 from transceiver.runtime.loop import Loop
 
 
@@ -36,18 +36,18 @@ class DirectInlet(Inlet):
     def open(self, opened: Callable[[bytes], None]) -> None:
         opened(b"")
 
-    def inflow(self, landing: Landing, offer: Offer) -> Inflow:
-        return DirectInflow(landing, offer, self._pool)
+    def inflow(self, incoming: IncomingView, offer: Offer) -> Inflow:
+        return DirectInflow(incoming, offer, self._pool)
 
     def close(self) -> None:
-        self._copier.after_copies(lambda: self._loop.offload(self._pool.unmap))
+        self._copier.after_copies(lambda _: self._loop.offload(self._pool.unmap))
 
 
 class DirectInflow(Inflow):
     """It has one copy under way at most. All that the sender releases meanwhile goes into the next."""
 
-    def __init__(self, landing: Landing, offer: Offer, pool: MappedPool) -> None:
-        super().__init__(landing, offer)
+    def __init__(self, incoming: IncomingView, offer: Offer, pool: MappedPool) -> None:
+        super().__init__(incoming, offer)
         self._pool = pool
         self._rules = TableRules(pool.placement, offer.tokens)
         self._source = self._rules.empty()
@@ -65,16 +65,16 @@ class DirectInflow(Inflow):
                 self._source = self._rules.extend(self._source, more)
             self._rules.check_covered(self._source, ready.mark)
         except SetupError as error:
-            return self.landing.fail(TransferError(f"the sender's offer is invalid: {error}"))
+            return self.incoming.fail(TransferError(f"the sender's offer is invalid: {error}"))
         super().hear(ready)
-        self._next = self._pool.jobs.span(self.landing.tokens, self._taken, self.ready)
+        self._next = self._pool.jobs.span(self.incoming.tokens, self._taken, self.ready)
         self._take()
 
     def start(self, have: int) -> None:
         if have:
             self._taken = Mark(have)
             self.ready = self.ready.join(self._taken)
-            self._next = self._pool.jobs.span(self.landing.tokens, self._taken, self.ready)
+            self._next = self._pool.jobs.span(self.incoming.tokens, self._taken, self.ready)
         self._is_started = True
         self._take()
 
@@ -84,7 +84,7 @@ class DirectInflow(Inflow):
             self._taken = span.until
             self._next = None
             self.due += span.stop
-            self.landing.write(Copy(self._pool.jobs, span, self._source, self.landing.tables), self._copied)
+            self.incoming.write(Copy(self._pool.jobs, span, self._source, self.incoming.tables), self._copied)
 
     def _copied(self, wanted: bool) -> None:
         if not wanted:
@@ -92,6 +92,6 @@ class DirectInflow(Inflow):
         self.landed = self.due
         self.vouched = self._pool.leases.holds(self.offer.lease)
         if not self.vouched:
-            self.landing.fail(LeaseLost(f"the sender took back the blocks of {self.landing.key!r} during the copy"))
+            self.incoming.fail(LeaseLost(f"the sender took back the blocks of {self.incoming.key!r} during the copy"))
         else:
             self._take()

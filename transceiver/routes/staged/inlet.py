@@ -4,32 +4,34 @@ Bytes from the network land in a slot and never in the pool, so a late or stalle
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 from transceiver.control.messages import Offer, Ready
 from transceiver.copy.checksum import Checksum
 from transceiver.copy.jobs import Copy, Jobs, Span
-from transceiver.errors import Corrupted, Incompatible, PeerLost, TransferError
+from transceiver.errors import Corrupted, Incompatible, PeerLost, TimedOut, TransferError, Unreachable
 from transceiver.layouts.mark import Mark
 from transceiver.links.interface import Link
 from transceiver.memory.buffer import Account, Slot
 from transceiver.memory.lease import LeaseReader
 from transceiver.memory.placement import ALIGN
-from transceiver.routes.interface import Inflow, Inlet, Landing, Peer
-from transceiver.routes.staged.messages import Ask, Chunk, Taken, Vouch
+from transceiver.routes.interface import IncomingView, Inflow, Inlet, Peer
+from transceiver.routes.staged.messages import TERMS, Ask, Chunk, Invitation, Taken, Terms, Vouch
+from transceiver.routes.staged.staging import Staging
 
 _TRIAL_BYTES = 1 << 20
 
 
 class StagedInflow(Inflow):
-    def __init__(self, landing: Landing, offer: Offer, inlet: "StagedInlet") -> None:
-        super().__init__(landing, offer)
+    def __init__(self, incoming: IncomingView, offer: Offer, inlet: "StagedInlet") -> None:
+        super().__init__(incoming, offer)
         self._inlet = inlet
         self._jobs = inlet.jobs
         self._have: Mark | None = None
         """What the receiver had before. It is None while no blocks are reserved."""
-        self._span = Span(landing.tokens, Mark(), Mark(), 0, 0)
+        self._span = Span(incoming.tokens, Mark(), Mark(), 0, 0)
         """What is left to be announced of the present span."""
         self._checksum = Checksum() if self._jobs.checks else None
         self._vouch: Vouch | None = None
@@ -46,7 +48,7 @@ class StagedInflow(Inflow):
         self._have = Mark(have)
         self._span = self._span._replace(until=self._have)
         self._inlet.inflows[self.offer.id] = self
-        self._inlet.sender.send(Ask(self.landing.key, self.offer.id, have))
+        self._inlet.sender.send(Ask(self.incoming.key, self.offer.id, have))
         self._count_due()
 
     def stop(self) -> None:
@@ -73,18 +75,18 @@ class StagedInflow(Inflow):
                 self.landed += span.stop - span.start
                 self._verify()
 
-        copy = Copy(self._jobs, span, destination=self.landing.tables, buffer=address, checksum=self._checksum)
-        self.landing.write(copy, copied)
+        copy = Copy(self._jobs, span, destination=self.incoming.tables, buffer=address, checksum=self._checksum)
+        self.incoming.write(copy, copied)
 
     def hear_vouch(self, vouch: Vouch) -> None:
         self._vouch = vouch
         self._verify()
-        self.landing.progress()
+        self.incoming.progress()
 
     def _count_due(self) -> None:
         if self._have is not None:
             self.ready = self.ready.join(self._have)
-            self.due = self._jobs.span(self.landing.tokens, self._have, self.ready).stop
+            self.due = self._jobs.span(self.incoming.tokens, self._have, self.ready).stop
             self._verify()
 
     def _verify(self) -> None:
@@ -96,7 +98,7 @@ class StagedInflow(Inflow):
         elif self._vouch:
             self.vouched = not self._checksum or self._checksum.value == self._vouch.checksum
             if not self.vouched:
-                self.landing.fail(Corrupted(f"the bytes of {self.landing.key!r} do not have the sender's checksum"))
+                self.incoming.fail(Corrupted(f"the bytes of {self.incoming.key!r} do not have the sender's checksum"))
 
 
 @dataclass
@@ -111,28 +113,21 @@ class _Fetch:
 
 class StagedInlet(Inlet):
     def __init__(
-        self,
-        jobs: Jobs,
-        link: Link,
-        buffer_bytes: int,
-        leases: LeaseReader | None,
-        account: Account,
-        sender: Peer,
-        *,
-        terms: Callable[[str], bytes],
-        close_link: Callable[[], None],
+        self, staging: Staging, jobs: Jobs, account: Account, sender: Peer, link: Link, invitation: Invitation
     ) -> None:
-        """`buffer_bytes` is the size of the sender's buffer. `terms` gives those for a transport, or refuses it."""
         self.jobs = jobs
-        self.leases = leases
-        """The sender's leases, if this rank can read them and needs no checksum from the sender."""
         self.sender = sender
         self.inflows: dict[bytes, StagedInflow] = {}
-        self._link = link
-        self._buffer_bytes = buffer_bytes
+        self.leases: LeaseReader | None = None
+        """The sender's leases, if this rank can read them and needs no checksum from the sender."""
+        with suppress(Unreachable):
+            self.leases = None if jobs.checks else LeaseReader(invitation.leases)
+        self._staging = staging
         self._account = account
-        self._terms = terms
-        self._close_link = close_link
+        self._link = link
+        self._buffer_bytes = invitation.buffer_bytes
+        self._reads = 0
+        self._waiting_since = 0.0
 
     def open(self, opened: Callable[[bytes], None]) -> None:
         """A first read, of bytes that mean nothing, sets the link up and shows what carries it."""
@@ -140,21 +135,22 @@ class StagedInlet(Inlet):
         def agree() -> None:
             self.transport = self._link.transport
             try:
-                opened(self._terms(self.transport))
+                self._staging.check_transport(self.transport)
             except Incompatible as error:
-                self.sender.drop(error)
+                return self.sender.drop(error)
+            opened(TERMS.encode(Terms(self.transport, self.jobs.checks)))
 
-        def tried(slot: Slot, error: Exception | None) -> None:
+        def tried(slot: Slot) -> None:
             slot.release()
-            self._lose(error) if error else agree()
+            agree()
 
-        if self._link.window:
+        if self._link.mapped_address:
             return agree()
         size = min(_TRIAL_BYTES, self._buffer_bytes)
-        self._account.request(size, lambda slot: self._link.read(0, slot, partial(tried, slot)))
+        self._account.request(size, lambda slot: self._read(0, slot, partial(tried, slot)))
 
-    def inflow(self, landing: Landing, offer: Offer) -> Inflow:
-        return StagedInflow(landing, offer, self)
+    def inflow(self, incoming: IncomingView, offer: Offer) -> Inflow:
+        return StagedInflow(incoming, offer, self)
 
     def handle(self, message: object) -> None:
         match message:
@@ -166,10 +162,14 @@ class StagedInlet(Inlet):
             case _:
                 super().handle(message)
 
+    def tick(self) -> None:
+        if self._reads and self._staging.clock() - self._waiting_since > self._staging.timeout:
+            self.sender.drop(TimedOut(f"no read of the sender's buffer has ended for {self._staging.timeout:g} s"))
+
     def close(self) -> None:
         self.leases = None
         self._account.close()
-        self._close_link()
+        self._staging.copier.after_copies(lambda _: self._staging.loop.offload(self._link.close))
 
     def _take(self, chunk: Chunk) -> None:
         inflow = self.inflows.get(chunk.id)
@@ -178,14 +178,14 @@ class StagedInlet(Inlet):
         is_in_buffer = 0 <= chunk.offset <= self._buffer_bytes - (chunk.stop - chunk.start)
         span = inflow.place(chunk) if is_in_buffer and chunk.offset % ALIGN == chunk.start % ALIGN == 0 else None
         if not span:
-            inflow.landing.fail(TransferError("the sender sent a chunk that does not continue the transfer"))
+            inflow.incoming.fail(TransferError("the sender sent a chunk that does not continue the transfer"))
             self._answer(chunk)
-        elif self._link.window:
-            inflow.unpack(span, self._link.window + chunk.offset, partial(self._answer, chunk))
+        elif self._link.mapped_address:
+            inflow.unpack(span, self._link.mapped_address + chunk.offset, partial(self._answer, chunk))
         else:
-            self._account.request(span.stop - span.start, partial(self._read, _Fetch(inflow, chunk, span)))
+            self._account.request(span.stop - span.start, partial(self._fetch, _Fetch(inflow, chunk, span)))
 
-    def _read(self, fetch: _Fetch, slot: Slot) -> None:
+    def _fetch(self, fetch: _Fetch, slot: Slot) -> None:
         if not fetch.inflow.is_wanted:
             slot.release()
             return self._answer(fetch.chunk)
@@ -193,14 +193,11 @@ class StagedInlet(Inlet):
         fetch.unasked = rest
         fetch.reads += 1
         offset = fetch.chunk.offset + part.start - fetch.chunk.start
-        self._link.read(offset, slot, partial(self._arrived, fetch, part, slot))
+        self._read(offset, slot, partial(self._arrived, fetch, part, slot))
         if rest.start < rest.stop:
-            self._account.request(rest.stop - rest.start, partial(self._read, fetch))
+            self._account.request(rest.stop - rest.start, partial(self._fetch, fetch))
 
-    def _arrived(self, fetch: _Fetch, part: Span, slot: Slot, error: Exception | None) -> None:
-        if error:
-            self._lose(error)
-            return slot.release()
+    def _arrived(self, fetch: _Fetch, part: Span, slot: Slot) -> None:
         fetch.reads -= 1
         if not fetch.reads and fetch.unasked.start == fetch.unasked.stop:
             self._answer(fetch.chunk)
@@ -209,6 +206,17 @@ class StagedInlet(Inlet):
     def _answer(self, chunk: Chunk) -> None:
         self.sender.send(Taken(chunk.id, chunk.serial))
 
-    def _lose(self, error: Exception) -> None:
-        """A link that has failed once is never used again. The next transfer opens a new one."""
-        self.sender.drop(PeerLost(f"reading the sender's buffer failed: {error}"))
+    def _read(self, offset: int, slot: Slot, arrived: Callable[[], None]) -> None:
+        def done(error: Exception | None) -> None:
+            self._reads -= 1
+            self._waiting_since = self._staging.clock()
+            if not error:
+                return arrived()
+            # A link that has failed once is never used again. The next transfer opens a new one.
+            self.sender.drop(PeerLost(f"reading the sender's buffer failed: {error}"))
+            slot.release()
+
+        if not self._reads:
+            self._waiting_since = self._staging.clock()
+        self._reads += 1
+        self._link.read(offset, slot, done)

@@ -1,8 +1,29 @@
-"""The staged route's own messages."""
+"""The staged route's part of the handshake, and its own messages."""
 
 from dataclasses import dataclass
 
+from transceiver.control.codec import Codec
+from transceiver.control.messages import VERSION
 from transceiver.layouts.mark import Mark
+from transceiver.memory.sharing import Handle
+
+
+@dataclass(slots=True)
+class Invitation:
+    buffer_bytes: int
+    cards: dict[str, bytes]
+    """For each kind of link that can read the sender's buffer."""
+    checksum: bool | None
+    leases: Handle
+
+
+@dataclass(slots=True)
+class Terms:
+    transport: str
+    checksum: bool
+
+
+INVITATION, TERMS = Codec(VERSION, Invitation), Codec(VERSION, Terms)
 
 
 @dataclass(slots=True)
