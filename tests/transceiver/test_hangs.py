@@ -209,7 +209,7 @@ def test_many_small_copies_behind_a_large_one_do_not_nest(monkeypatch):
         return run(copy, *part)
 
     monkeypatch.setattr(kernel, "run", slowly)
-    with Rig("direct", tokens=6000, requests=2, **PATIENT) as rig:
+    with Rig("direct", tokens=10_000, requests=4, **PATIENT) as rig:
         first = rig.start("large")
         assert large.wait(20)
         small = [rig.start(str(n), 2, seal=False) for n in range(150)]
