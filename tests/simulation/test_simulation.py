@@ -8,7 +8,7 @@ import pytest
 from tests.simulation.schedule import Schedule
 from transceiver.copy.checksum import Checksum
 from transceiver.memory.lease import LeaseReader
-from transceiver.receiving import agreement
+from transceiver.receiving import agreement, source
 from transceiver.routes.staged.inlet import StagedInflow
 
 BATCH = 100
@@ -31,8 +31,12 @@ def test_every_schedule_is_safe(batch):
     assert min(committed, failed) > BATCH / 2
 
 
-def test_a_welcome_from_the_senders_earlier_life_is_not_believed():
-    assert run([9789]).sum()
+def test_a_welcome_from_the_senders_earlier_life_is_not_believed(monkeypatch):
+    """Few schedules replay one. If a change to the protocol moves this one, search the seeds without the nonce."""
+    assert run([1787]).sum()
+    monkeypatch.setattr(source, "secrets", SimpleNamespace(token_bytes=bytes))
+    with pytest.raises(AssertionError, match="wrong bytes"):
+        run([1787])
 
 
 def test_a_seed_gives_one_schedule():
