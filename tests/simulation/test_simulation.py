@@ -11,7 +11,7 @@ from transceiver.memory.lease import LeaseReader
 from transceiver.receiving import agreement, source
 from transceiver.routes.staged.inlet import StagedInflow
 
-BATCH = 100
+BATCH = BATCHES = 100
 
 
 def run(seeds):
@@ -25,18 +25,10 @@ def run(seeds):
     return counts
 
 
-@pytest.mark.parametrize("batch", [n if n < 3 else pytest.param(n, marks=pytest.mark.long) for n in range(100)])
+@pytest.mark.parametrize("batch", [n if n < 3 else pytest.param(n, marks=pytest.mark.long) for n in range(BATCHES)])
 def test_every_schedule_is_safe(batch):
     committed, failed = run(range(batch * BATCH, (batch + 1) * BATCH))
     assert min(committed, failed) > BATCH / 2
-
-
-def test_a_welcome_from_the_senders_earlier_life_is_not_believed(monkeypatch):
-    """Few schedules replay one. If a change to the protocol moves this one, search the seeds without the nonce."""
-    assert run([1787]).sum()
-    monkeypatch.setattr(source, "secrets", SimpleNamespace(token_bytes=bytes))
-    with pytest.raises(AssertionError, match="wrong bytes"):
-        run([1787])
 
 
 def test_a_seed_gives_one_schedule():
@@ -47,17 +39,23 @@ def test_a_seed_gives_one_schedule():
     assert all(trace(seed) == trace(seed) for seed in range(10))
 
 
+NO_RANDOMNESS = SimpleNamespace(token_bytes=bytes)
+UNVOUCHED = property(lambda flow: flow.note is not None and flow.landed == flow.due)
+
+
 @pytest.mark.parametrize(
-    "removal",
+    ("removal", "witness"),
     [
-        (LeaseReader, "holds", lambda *_: True),
-        pytest.param((agreement, "secrets", SimpleNamespace(token_bytes=bytes)), marks=pytest.mark.long),
-        (Checksum, "add", lambda *_: None),
-        (StagedInflow, "complete", property(lambda flow: flow.note is not None and flow.landed == flow.due)),
+        pytest.param((LeaseReader, "holds", lambda *_: True), 676, id="lease"),
+        pytest.param((agreement, "secrets", NO_RANDOMNESS), 3778, id="epoch"),
+        pytest.param((source, "secrets", NO_RANDOMNESS), 1787, id="nonce"),
+        pytest.param((Checksum, "add", lambda *_: None), 196, id="checksum"),
+        pytest.param((StagedInflow, "complete", UNVOUCHED), 852, id="vouch"),
     ],
-    ids=["lease", "epoch", "checksum", "vouch"],
 )
-def test_it_fails_without_each_check(monkeypatch, removal):
+def test_it_fails_without_each_check(monkeypatch, removal, witness):
+    """The `witness` is a seed that shows the fault. If a change to the protocol moves it, the search goes on."""
+    run([witness])
     monkeypatch.setattr(*removal)
     with pytest.raises(AssertionError, match=r"wrong bytes|wrong note|was committed before"):
-        run(range(3000))
+        run([witness, *range(BATCHES * BATCH)])
