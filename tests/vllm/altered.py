@@ -1,12 +1,16 @@
 """Connectors that a test's vLLM server loads in place of ours, each with one thing changed."""
 
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from disagg.connectors.vllm import DisaggConnector, departures, memory
+from disagg.connectors.vllm import DisaggConnector, departures, memory, rank
+from tests.transceiver.rigged import Rigged
+from transceiver import Receiver
+from transceiver.control.messages import Offer, Ready
 
 
 class Checked(departures.Departure):
@@ -95,21 +99,31 @@ class SplitBlocks(Spoiled):
 class Watching(DisaggConnector):
     """It logs how many bytes have landed while the sender still has more to compute, and each use of the short cut."""
 
-    landed = 0
+    landed, sealed = 0, False
+
+    def register_kv_caches(self, kv_caches):
+        parts = Rigged()
+        parts.hear, parts.after_copy = self.hear, self.count
+        rank.Receiver = partial(Receiver, parts=parts)
+        super().register_kv_caches(kv_caches)
+
+    def hear(self, message):
+        if isinstance(message, Offer):
+            self.landed = 0
+        if isinstance(message, Ready):
+            self.sealed = message.note is not None
+        return message
+
+    def count(self, copy):
+        self.landed += copy.span.stop - copy.span.start
+        if not self.sealed:
+            print(f"before the seal: {self.landed}", flush=True)
 
     def update_connector_output(self, connector_output):
         reported = connector_output.finished_recving or set()
         super().update_connector_output(connector_output)
         for _ in (connector_output.finished_recving or set()) - reported:
             print("ahead of the step", flush=True)
-
-    def get_transfer_results(self, finished_req_ids):
-        for arrival in self._rank.arrivals._open.values():
-            for flow in filter(None, list(arrival.transfer.flows.values())):
-                if flow.landed != self.landed and flow.note is None:
-                    self.landed = flow.landed
-                    print(f"before the seal: {self.landed}", flush=True)
-        return super().get_transfer_results(finished_req_ids)
 
 
 class Distant(Watching):
