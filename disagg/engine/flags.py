@@ -30,7 +30,7 @@ def _size(flag: str, help: str) -> Any:
 Route = Annotated[RouteName, Option(help="auto maps the sender's pool where it can, and uses UCX elsewhere.")]
 BufferSize = Annotated[
     int | None,
-    _size("--transfer-buffer-size", "Each rank's cap on transfer buffers: 256MiB on a GPU, 16MiB on the CPU."),
+    _size("--transfer-buffer-size", "Each rank's cap on transfer buffers: 256MiB on a GPU, 64MiB on the CPU."),
 ]
 
 

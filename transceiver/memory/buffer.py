@@ -9,9 +9,10 @@ from transceiver.errors import SetupError
 from transceiver.memory import sharing
 from transceiver.memory.placement import ALIGN
 
-DEFAULT_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
-# Host chunks stay in the processor's cache between their copies. GPU chunks are large, as each costs a launch.
-CHUNK_BYTES = {"cpu": 4 << 20, "cuda": 128 << 20}
+DEFAULT_BYTES = {"cpu": 64 << 20, "cuda": 256 << 20}
+# A host chunk is large enough to pay for its messages, and small enough to stay in the processor's cache between its
+# copies. GPU chunks are larger, as each costs a launch.
+CHUNK_BYTES = {"cpu": 8 << 20, "cuda": 128 << 20}
 MIN_BYTES = 4 * ALIGN
 MAX_SLOTS = 1024
 
