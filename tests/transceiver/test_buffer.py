@@ -51,7 +51,7 @@ def test_a_cap_too_small_for_a_chunk_is_refused():
         TransferBuffer(CPU, 63)
 
 
-@pytest.mark.parametrize("cap", [64 << 20, 256 << 20])
+@pytest.mark.parametrize("cap", [16 << 20, 64 << 20, 256 << 20])
 def test_seven_peers_that_stall_one_after_another_still_leave_room_for_an_eighth(cap):
     buffer = TransferBuffer(CPU, cap)
     for _ in range(8):
