@@ -27,7 +27,7 @@ def draw(results: Sequence[Result], captions: Mapping[str, str], title: str, pat
         panel.bar_label(bars, [f"{rate:,.1f}" for rate in rates], padding=3, fontsize=9)
         panel.set_title(caption, fontsize=10, loc="left", parse_math=False)
         panel.set_xlabel("GB/s")
-        panel.set_xlim(0, 1.22 * max(rates))
+        panel.set_xlim(0, 1.22 * max(r.bytes / r.low_seconds / 1e9 for r in shown))
         panel.invert_yaxis()
         panel.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
