@@ -14,7 +14,7 @@ from transceiver.copy.jobs import Copy, Cut
 from transceiver.memory.tables import Ints, Pages
 from transceiver.runtime.native import borrow, compiled, pointer
 
-_LINE, _STREAMS = 64, 2
+_LINE, _SHORT_RUN = 64, 256
 _BATCH, _LEAST_TILE = 256, 16
 _LONGEST_RUN = 16 << 10
 """A run is still in the processor's first cache when its checksum is taken."""
@@ -113,20 +113,26 @@ def _locate(
 
 @compiled(inline="always")
 def _move(destination: int, source: int, size: int, upcoming: int, packs: bool) -> None:
-    """Runs lie far apart, so the `upcoming` one is fetched from memory while this one is copied."""
-    if destination % _LINE or size % (_STREAMS * _LINE):
+    """Runs lie far apart, so the `upcoming` one is fetched from memory while this one is copied.
+
+    The lines go in order, and never through a long `memcpy`. On AMD's processors, both that and a loop over several
+    streams are many times slower if the destination lies a little further into its page than the source does.
+    """
+    if size < _SHORT_RUN:
         return _memcpy(destination, source, size)
-    # The processor reads further ahead on several streams than on one.
-    length = size // _STREAMS
-    for line in range(0, length, _LINE):
-        for stream in range(_STREAMS):
-            offset = stream * length + line
-            _prefetch(upcoming + offset)
-            # A packed chunk is read again at once. The pool's bytes are not.
-            if packs:
-                _memcpy(destination + offset, source + offset, _LINE)
-            else:
-                _stream_line(destination + offset, source + offset)
+    first = -destination % _LINE
+    last = size - (size - first) % _LINE
+    if first:
+        _memcpy(destination, source, first)
+    for offset in range(first, last, _LINE):
+        _prefetch(upcoming + offset)
+        # A packed chunk is read again at once. The pool's bytes are not.
+        if packs:
+            _memcpy(destination + offset, source + offset, _LINE)
+        else:
+            _stream_line(destination + offset, source + offset)
+    if last < size:
+        _memcpy(destination + last, source + last, size - last)
 
 
 @compiled()
@@ -269,7 +275,7 @@ def _run_part(
                 low = (first_tile + turn - 1) * tile_tokens * token_bytes
                 high = min(low + tile_tokens * token_bytes, unit_bytes)
             else:
-                share = -((start - stop) // (parts * _STREAMS * _LINE)) * _STREAMS * _LINE
+                share = -((start - stop) // (parts * _LINE)) * _LINE
                 start, stop = start + part * share, min(start + (part + 1) * share, stop)
             unit = start - _divide(start, unit_bytes)[1]
             while unit < stop:
