@@ -115,7 +115,7 @@ def _locate(
 def _move(destination: int, source: int, size: int, upcoming: int, packs: bool) -> None:
     """Runs lie far apart, so the `upcoming` one is fetched from memory while this one is copied.
 
-    The lines go in order, and never through a long `memcpy`. On AMD's processors, both that and a loop over several
+    The lines go in order, and never through a long `memcpy`. On an AMD EPYC, both that and a loop over several
     streams are many times slower if the destination lies a little further into its page than the source does.
     """
     if size < _SHORT_RUN:
