@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+from disagg.connectors.notices import Stage
 from disagg.connectors.vllm import DisaggConnector, departures, memory, rank
 from tests.transceiver.rigged import Rigged
 from transceiver import Receiver
@@ -122,7 +123,10 @@ class Watching(DisaggConnector):
     def update_connector_output(self, connector_output):
         reported = connector_output.finished_recving or set()
         super().update_connector_output(connector_output)
-        for _ in (connector_output.finished_recving or set()) - reported:
+        # A step's own notice of a commit can come before its report of the end, and is no short cut.
+        news = connector_output.kv_connector_worker_meta
+        by_the_step = news and any(notice.stage is Stage.COMMITTED for notice in news.notices)
+        if (connector_output.finished_recving or set()) - reported and not by_the_step:
             print("ahead of the step", flush=True)
 
 

@@ -57,11 +57,13 @@ def test_kv_leaves_while_the_prompt_still_runs(site):
 def test_the_scheduler_hears_of_commits_ahead_of_the_steps_and_does_without_that_too(site, name, short_cut):
     generation = getattr(site, name)
     router = site.servers.front([site.context], [generation])
-    for prompt in (prompt_of(40, seed) for seed in range(24)):
+    # The socket races the step's own report, and a quick copy often ends within its step.
+    for prompt in (prompt_of(40, seed) for seed in range(300 if short_cut else 24)):
         check(site, prompt, found := answer(router, prompt, fresh()))
         assert moved(found, "kv")
-    # A step's own notice of a commit can, once in a while, come before its report of the end.
-    assert (generation.log().count("ahead of the step") > 2) == short_cut
+        if ahead := "ahead of the step" in generation.log():
+            break
+    assert ahead == short_cut
 
 
 @shared
