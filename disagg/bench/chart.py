@@ -20,14 +20,15 @@ def draw(results: Sequence[Result], captions: Mapping[str, str], title: str, pat
         shown = [result for result in results if result.workload == name]
         rates = [result.bytes / result.seconds / 1e9 for result in shown]
         slower = [rate - r.bytes / r.high_seconds / 1e9 for rate, r in zip(rates, shown, strict=True)]
-        faster = [r.bytes / r.low_seconds / 1e9 - rate for rate, r in zip(rates, shown, strict=True)]
+        fastest = [result.bytes / result.low_seconds / 1e9 for result in shown]
+        faster = [high - rate for rate, high in zip(rates, fastest, strict=True)]
         panel = figure.add_subplot(rows, columns, index + 1)
         colours = [_COLOURS.get(result.method, _BASELINE) for result in shown]
         bars = panel.barh([result.label for result in shown], rates, xerr=[slower, faster], color=colours)
         panel.bar_label(bars, [f"{rate:,.1f}" for rate in rates], padding=3, fontsize=9)
         panel.set_title(caption, fontsize=10, loc="left", parse_math=False)
         panel.set_xlabel("GB/s")
-        panel.set_xlim(0, 1.22 * max(r.bytes / r.low_seconds / 1e9 for r in shown))
+        panel.set_xlim(0, 1.22 * max(fastest))
         panel.invert_yaxis()
         panel.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
